@@ -1,0 +1,218 @@
+"""Distributions into NumPy buffers. Knows nothing of MXNet.
+
+A buffer is filled in blocks. Each block has its own generator state, hashed from the key and
+the block's number, so values do not depend on which thread fills it. Only SFC64's raw bits are
+used: NumPy keeps those stable between versions, but not its distribution methods.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import os
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+# Part of what a seed means: another size gives other values.
+BLOCK = 1 << 17
+
+_SIGNED = {4: np.int32, 8: np.int64}
+_UNSIGNED = {4: np.uint32, 8: np.uint64}
+_per_thread = threading.local()
+
+
+def subkey(key: bytes, label: object) -> bytes:
+    """The key of a stream that is independent of `key` and of every other label."""
+    return hashlib.blake2b(key + b"/" + str(label).encode(), digest_size=32).digest()
+
+
+@dataclass(frozen=True)
+class Distribution:
+    """mean + scale * z, where z is uniform on [-1, 1], or standard normal cut at ±`cut`."""
+
+    scale: float
+    mean: float = 0.0
+    uniform: bool = False
+    cut: float = math.inf
+
+    @property
+    def std(self) -> float:
+        """The standard deviation of the values."""
+        if self.uniform:
+            return self.scale / math.sqrt(3)
+        if self.cut > 40:
+            return self.scale
+        if self.cut < 1e-3:  # flat by now, and the formula below cancels to nothing
+            return self.scale * self.cut / math.sqrt(3)
+        density = math.exp(-(self.cut**2) / 2) / math.sqrt(2 * math.pi)
+        return self.scale * math.sqrt(1 - 2 * self.cut * density / math.erf(self.cut / 2**0.5))
+
+    @property
+    def reach(self) -> float:
+        """No value is further than this from the mean. 64 random bits end at 9.5 sigmas."""
+        return self.scale * (1 if self.uniform else min(self.cut, 10))
+
+    def fill(self, out: np.ndarray, key: bytes) -> None:
+        """Fill a C-contiguous float array with the values that `key` stands for."""
+        flat = out.reshape(-1)
+        bounded = self.uniform or self.cut < 10
+        bounds = self._representable_bounds(out.dtype) if bounded else None
+
+        def fill_block(number: int) -> None:
+            block = flat[number * BLOCK : (number + 1) * BLOCK]
+            values = np.empty(block.size, np.float32) if block.itemsize == 2 else block
+            bits = _generator(subkey(key, number))
+            if self.uniform:
+                _uniform(values, bits)
+            elif bounded:
+                _truncated_normal(values, bits, self.cut)
+            else:
+                _normal(values, bits)
+            values *= self.scale
+            if self.mean:
+                values += self.mean
+            if bounds and (values.min() < bounds[0] or values.max() > bounds[1]):
+                np.clip(values, *bounds, out=values)
+            if values is not block:
+                block[:] = values
+
+        in_parallel(fill_block, -(-flat.size // BLOCK))
+
+    def _representable_bounds(self, dtype: np.dtype) -> tuple[float, float] | None:
+        """The bounds rounded inward, so that rounding a value cannot carry it outside."""
+        low, high = self.mean - self.reach, self.mean + self.reach
+        first, last = dtype.type(low), dtype.type(high)
+        if float(first) < low:
+            first = np.nextafter(first, dtype.type(np.inf))
+        if float(last) > high:
+            last = np.nextafter(last, dtype.type(-np.inf))
+        return (float(first), float(last)) if first <= last else None
+
+
+def thread_count() -> int:
+    """The threads that one fill may use: OMP_NUM_THREADS, or else the cores we may run on."""
+    wanted = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
+    if wanted.isdecimal() and int(wanted) > 0:
+        return int(wanted)
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def in_parallel(work: Callable[[int], None], count: int) -> None:
+    """Call `work` on 0 ... count - 1, in any order.
+
+    The threads are new on each call, because a pool survives neither a fork nor interpreter exit.
+    """
+    pending = iter(range(count))
+    failures: list[BaseException] = []
+
+    def drain() -> None:
+        try:
+            for number in pending:
+                if failures:
+                    return
+                work(number)
+        except BaseException as failure:
+            failures.append(failure)
+
+    helpers = []
+    for _ in range(min(thread_count(), count) - 1 if count > 1 else 0):
+        helper = threading.Thread(target=drain)
+        try:
+            helper.start()
+        except RuntimeError:  # Python 3.12 starts no thread at exit
+            break
+        helpers.append(helper)
+    drain()
+    for helper in helpers:
+        helper.join()
+    if failures:
+        raise failures[0]
+
+
+def _generator(key: bytes) -> np.random.SFC64:
+    # Setting the state is ten times as fast as building a generator, which small tensors notice.
+    if not hasattr(_per_thread, "bits"):
+        _per_thread.bits = np.random.SFC64(0)
+    _per_thread.bits.state = {
+        "bit_generator": "SFC64",
+        "state": {"state": np.frombuffer(key, "<u8")},
+        "has_uint32": 0,
+        "uinteger": 0,
+    }
+    return _per_thread.bits
+
+
+def _words(bits: np.random.SFC64, count: int, size: int) -> np.ndarray:
+    """`count` random signed integers of `size` bytes."""
+    return bits.random_raw(-(-count * size // 8)).view(_SIGNED[size])[:count]
+
+
+def _uniform(out: np.ndarray, bits: np.random.SFC64) -> None:
+    out[:] = _words(bits, out.size, out.itemsize)
+    out *= 2.0 ** (1 - 8 * out.itemsize)
+
+
+def _normal(out: np.ndarray, bits: np.random.SFC64) -> None:
+    """Box-Muller: unlike NumPy's ziggurat, every step of it is a SIMD loop."""
+    pairs, unit = (out.size + 1) // 2, 2.0 ** (-8 * out.itemsize)
+    words = _words(bits, 2 * pairs, out.itemsize)
+    radius = words[:pairs].view(_UNSIGNED[out.itemsize]).astype(out.dtype)
+    radius += 0.5
+    radius *= unit
+    np.log(radius, out=radius)
+    radius *= -2.0
+    np.sqrt(radius, out=radius)
+    angle, rest = out[:pairs], out[pairs:]
+    angle[:] = words[pairs:]
+    angle *= 2 * math.pi * unit
+    np.sin(angle[: rest.size], out=rest)
+    np.cos(angle, out=angle)
+    angle *= radius
+    rest *= radius[: rest.size]
+
+
+def _truncated_normal(out: np.ndarray, bits: np.random.SFC64, cut: float) -> None:
+    """Rejection sampling, from whichever proposal is accepted at least two times in three."""
+
+    def propose(values: np.ndarray) -> np.ndarray:
+        if cut >= 1:
+            _normal(values, bits)
+            return np.abs(values) > cut
+        chance = np.empty_like(values)
+        _uniform(values, bits)
+        _uniform(chance, bits)
+        values *= cut
+        return np.abs(chance) > np.exp(-(values**2) / 2)
+
+    rejected = np.flatnonzero(propose(out))
+    while rejected.size:
+        retry = np.empty(rejected.size, out.dtype)
+        again = propose(retry)
+        out[rejected] = retry
+        rejected = rejected[again]
+
+
+def orthogonal(rows: int, columns: int, dtype: np.dtype, key: bytes) -> np.ndarray:
+    """A matrix drawn uniformly from those with orthonormal rows, or columns if it is tall.
+
+    The Householder vectors in the QR decomposition of a Gaussian matrix are themselves Gaussian
+    (Stewart 1980), so they are drawn directly and only Q is computed.
+    """
+    from scipy.linalg import get_lapack_funcs  # slow to import
+
+    short, long = sorted((rows, columns))
+    vectors = np.empty((short, long), np.promote_types(dtype, np.float32))
+    Distribution(1.0).fill(vectors, key)
+    vectors[np.tri(short, long, -1, dtype=bool)] = 0
+    lead = vectors.diagonal().astype(np.float64)
+    norm = np.sqrt(np.einsum("ij,ij->i", vectors, vectors, dtype=np.float64))
+    image = -np.copysign(np.maximum(norm, 1e-30), lead)  # where each reflection sends its vector
+    vectors /= (lead - image).astype(vectors.dtype)[:, None]
+    weights = np.where(norm > 0, 1 - lead / image, 0).astype(vectors.dtype)
+    (orgqr,) = get_lapack_funcs(("orgqr",), (vectors,))
+    q = orgqr(vectors.T, weights, lwork=64 * short, overwrite_a=True)[0]
+    q *= np.sign(image).astype(q.dtype)  # LAPACK's sign convention would bias the result
+    return q.T if rows <= columns else q

@@ -1,0 +1,60 @@
+"""Results as text tables, HTML tables and plain data."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from html import escape
+from typing import Any
+
+import numpy as np
+
+
+class Table:
+    """A result that prints as a table, and shows as one in a notebook."""
+
+    def _columns(self) -> Sequence[str]:
+        raise NotImplementedError
+
+    def _cells(self) -> Sequence[Sequence[Any]]:
+        raise NotImplementedError
+
+    def _notes(self) -> Sequence[str]:
+        """The lines below the table."""
+        return ()
+
+    def _render(self, style: str) -> str:
+        from tabulate import tabulate  # slow to import
+
+        rows = [[_cell(value) for value in row] for row in self._cells()]
+        if not rows:
+            return ""
+        widths = [72 if column == "message" else None for column in self._columns()]
+        wrapped = widths if style == "simple" and any(widths) else None
+        return tabulate(rows, self._columns(), style, disable_numparse=True, maxcolwidths=wrapped)
+
+    def __repr__(self) -> str:
+        return "\n".join(filter(None, [self._render("simple"), *self._notes()]))
+
+    def _repr_html_(self) -> str:
+        return self._render("html") + "".join(f"<p>{escape(note)}</p>" for note in self._notes())
+
+
+def _cell(value: Any) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, float):
+        return f"{value:.3g}"
+    return "x".join(map(str, value)) if isinstance(value, tuple) else str(value)
+
+
+def plain(value: Any) -> Any:
+    """`value` as dicts, lists and scalars that are strict JSON: NaN and infinity become None."""
+    if dataclasses.is_dataclass(value):
+        return {f.name: plain(getattr(value, f.name)) for f in dataclasses.fields(value)}
+    if isinstance(value, np.ndarray):
+        return plain(value.tolist())
+    if isinstance(value, (list, tuple)):
+        return [plain(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
