@@ -1,0 +1,87 @@
+"""Between MXNet's arrays and NumPy's."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import mxnet as mx
+import numpy as np
+from mxnet.base import _LIB, check_call
+from mxnet.ndarray import NDArray
+
+
+def to_mxnet(values: np.ndarray, ctx: mx.Context | None = None) -> NDArray:
+    """A copy of `values` with its dtype, as the array class of the current mode."""
+    make = mx.np.array if mx.util.is_np_array() else mx.nd.array
+    return make(values, dtype=values.dtype, ctx=ctx or mx.cpu())
+
+
+def classic(array: NDArray) -> NDArray:
+    """The same memory as a classic NDArray, which `mx.nd` operators accept in either mode."""
+    return array.as_nd_ndarray()
+
+
+def fill_in_place(array: NDArray, fill: Callable[[np.ndarray], None]) -> None:
+    """Let `fill` write the whole of `array`; where it is dense host memory, without a copy."""
+    if array.stype != "default" or array.context.device_type == "gpu":
+        values = np.empty(array.shape, array.dtype)
+        fill(values)
+        array[:] = to_mxnet(values)
+        return
+    # Operators that the engine has queued on this array would otherwise run after our write.
+    check_call(_LIB.MXNDArrayWaitToWrite(array.handle))
+    fill(_host_view(array))
+
+
+def to_numpy(array: NDArray) -> np.ndarray:
+    """The values of `array`, for reading at once; dense host memory is not copied."""
+    if array.stype != "default" or array.context.device_type == "gpu" or not array.size:
+        return array.asnumpy()
+    array.wait_to_read()
+    return _host_view(array)
+
+
+def _host_view(array: NDArray) -> np.ndarray:
+    address = ctypes.c_void_p()
+    # This also brings an array in MKLDNN's blocked layout back to the plain one.
+    check_call(_LIB.MXNDArrayGetData(array.handle, ctypes.byref(address)))
+    interface = {
+        "version": 3,
+        "data": (address.value, False),
+        "shape": array.shape,
+        "typestr": np.dtype(array.dtype).str,
+    }
+    owner: Any = SimpleNamespace(__array_interface__=interface, keep_alive=array)
+    return np.asarray(owner)
+
+
+def draw_key() -> bytes:
+    """A sampling key from MXNet's generator, so that it follows `mx.random.seed`."""
+    drawn = mx.nd.random.randint(0, 2**62, shape=(1,), dtype="int64", ctx=mx.cpu())
+    return drawn.asnumpy().tobytes()
+
+
+def leaves(nested: Any) -> list[Any]:
+    """The items of nested lists, tuples and dicts, in order."""
+    if isinstance(nested, dict):
+        nested = list(nested.values())
+    if isinstance(nested, (list, tuple)):
+        return [leaf for item in nested for leaf in leaves(item)]
+    return [nested]
+
+
+def map_arrays(change: Callable[[Any], Any], nested: Any) -> Any:
+    """`nested` with `change` applied to each MXNet or NumPy array in it."""
+    if isinstance(nested, (list, tuple)):
+        return [map_arrays(change, item) for item in nested]
+    if isinstance(nested, dict):
+        return {key: map_arrays(change, item) for key, item in nested.items()}
+    return change(nested) if isinstance(nested, (NDArray, np.ndarray)) else nested
+
+
+def arrays_in(nested: Any) -> list[Any]:
+    """The MXNet and NumPy arrays in `nested`."""
+    return [leaf for leaf in leaves(nested) if isinstance(leaf, (NDArray, np.ndarray))]

@@ -1,0 +1,113 @@
+"""Run a symbol through a Tracer, node by node."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+import mxnet as mx
+from mxnet.ndarray import NDArray
+
+from ..errors import MxinitError
+from .graph import KINDS
+from .tracing import Operator, Tracer, without_noise
+
+
+def interpret(
+    symbol: mx.sym.Symbol,
+    inputs: dict[str, NDArray],
+    weight: Callable[[str], NDArray | None],
+    tracer: Tracer,
+) -> list[NDArray]:
+    """The outputs of `symbol`. `weight` gives a parameter by name, or None if there is none.
+
+    A loss operator such as SoftmaxOutput is skipped where its label is not among `inputs`.
+    """
+    graph = json.loads(symbol.tojson())
+    nodes = graph["nodes"]
+    results: dict[int, list[NDArray]] = {}
+    inferred: dict[int, tuple[int, ...]] = {}
+
+    def value(source: list[int]) -> NDArray:
+        if source[0] not in results:
+            name = nodes[source[0]]["name"]
+            found = inputs[name] if name in inputs else weight(name)
+            if found is None:
+                raise MxinitError(f"the model needs a value for its input {name!r}")
+            results[source[0]] = [found]
+        return results[source[0]][source[1]]
+
+    for position, entry in enumerate(nodes):
+        op, sources = entry["op"], entry["inputs"]
+        if op == "null":
+            continue
+        attrs = {k: v for k, v in entry.get("attrs", {}).items() if not _is_annotation(k)}
+        if _lacks_label(entry, nodes, inputs):
+            results[position] = [value(sources[0])]
+            continue
+        if not sources and "shape" in attrs:
+            # A recurrent layer's first state leaves its batch size to shape inference.
+            inferred = inferred or _output_shapes(symbol, inputs)
+            attrs["shape"] = str(inferred.get(position, attrs["shape"]))
+        results[position] = tracer.call(
+            op,
+            attrs,
+            [value(source) for source in sources],
+            name=entry["name"].removesuffix("_fwd"),
+            run=_control_flow(entry) if "subgraphs" in entry else None,
+        )
+    return [value(head) for head in graph["heads"]]
+
+
+def _is_annotation(key: str) -> bool:
+    return key.startswith("__") or key in ("ctx_group", "lr_mult", "wd_mult", "force_mirroring")
+
+
+def _lacks_label(entry: dict[str, Any], nodes: list[Any], inputs: dict[str, NDArray]) -> bool:
+    if KINDS.get(entry["op"]) != "loss":
+        return False
+    label = nodes[entry["inputs"][1][0]]
+    while label["inputs"]:
+        label = nodes[label["inputs"][0][0]]
+    return label["name"] not in inputs
+
+
+def _output_shapes(symbol: mx.sym.Symbol, inputs: dict[str, NDArray]) -> dict[int, tuple[int, ...]]:
+    """The shapes of the operators that have no inputs, by node position."""
+    graph = json.loads(symbol.tojson())
+    made = [i for i, n in enumerate(graph["nodes"]) if n["op"] != "null" and not n["inputs"]]
+    graph["heads"] += [[position, 0, 0] for position in made]
+    widened = mx.sym.load_json(json.dumps(graph))
+    known = {name: inputs[name].shape for name in widened.list_inputs() if name in inputs}
+    shapes = widened.infer_shape_partial(**known)[1][-len(made) :]
+    return {position: shape for position, shape in zip(made, shapes) if shape}
+
+
+def _control_flow(entry: dict[str, Any]) -> Operator:
+    """An operator with a body cannot be invoked directly, so it runs as a graph of its own."""
+    count = len(entry["inputs"])
+    variables = [{"op": "null", "name": f"input{i}", "inputs": []} for i in range(count)]
+    node = {**_quieted(entry), "inputs": [[i, 0, 0] for i in range(count)]}
+    graph = {
+        "nodes": [*variables, node],
+        "arg_nodes": list(range(count)),
+        "heads": [[count, i, 0] for i in range(int(entry["attrs"]["num_outputs"]))],
+        "attrs": {"mxnet_version": ["int", 10901]},
+    }
+    cached = mx.nd.CachedOp(mx.sym.load_json(json.dumps(graph)))
+
+    def run(inputs: list[NDArray]) -> list[NDArray]:
+        outputs = cached(*inputs)
+        return outputs if isinstance(outputs, list) else [outputs]
+
+    return run
+
+
+def _quieted(entry: dict[str, Any]) -> dict[str, Any]:
+    bodies = [
+        {**body, "nodes": [_quieted(node) for node in body["nodes"]]}
+        for body in entry.get("subgraphs", ())
+    ]
+    attrs = without_noise(entry["op"], entry.get("attrs", {}))
+    return {**entry, "attrs": attrs, **({"subgraphs": bodies} if bodies else {})}

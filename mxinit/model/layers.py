@@ -1,0 +1,126 @@
+"""Read the layer and role of each parameter from the operators that use it."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+from .description import Layer, Param
+from .graph import WEIGHTED, Node, upstream
+
+_GATES = {"lstm": 4, "gru": 3, "rnn_relu": 1, "rnn_tanh": 1}
+_NORM_ROLES = ("gamma", "beta", "running_mean", "running_var")
+_CELL_WEIGHT = re.compile(r"(.*)(i2h|h2h|h2r)_weight")
+
+
+def read_layers(params: dict[str, Param], outputs: list[Node], ordered: bool) -> dict[str, Param]:
+    """`params` with layers and roles, in graph order. A shared one belongs to its first user."""
+    found: dict[str, Param] = {}
+    indices: dict[str, int] = {}
+    feeding: dict[Node, int | None] = {}  # the index of the nearest weighted layer upstream
+    for node in upstream(outputs):
+        index = feeding.get(node.inputs[0]) if node.inputs else None
+        weights = node.params_at(1)
+        if ordered and weights and node.kind in WEIGHTED:
+            identity = _cell_of(weights[0].name, params)
+            index = indices.setdefault(identity or weights[0].name, len(indices))
+        feeding[node] = index
+        for param in _used_by(node, params, index):
+            found.setdefault(param.name, param)
+    return {**found, **{name: param for name, param in params.items() if name not in found}}
+
+
+def _used_by(node: Node, params: dict[str, Param], index: int | None) -> Iterator[Param]:
+    def at(position: int) -> list[Param]:
+        return [params[variable.name] for variable in node.params_at(position)]
+
+    if node.kind == "rnn":
+        yield from _fused_rnn(node, at(1), index)
+        for state in at(2) + at(3):
+            yield replace(state, role="input") if state.name.startswith(node.name) else state
+    elif node.kind in WEIGHTED:
+        layer = _weighted_layer(node, at(1)[0], params, index) if at(1) else None
+        yield from (replace(param, role="weight", layer=layer) for param in at(1))
+        yield from (replace(param, role="bias", layer=layer) for param in at(2))
+    elif node.kind == "norm":
+        for position, role in enumerate(_NORM_ROLES, start=1):
+            yield from (replace(p, role=role, layer=Layer("norm", index)) for p in at(position))
+    elif node.activation == "prelu":
+        yield from (replace(param, role="alpha") for param in at(1))
+    elif node.kind == "loss":
+        yield from (replace(param, role="input") for param in at(1))
+
+
+def _cell_of(weight: str, params: dict[str, Param]) -> str | None:
+    """The name of the hidden-to-hidden weight, if `weight` belongs to a recurrent cell."""
+    named = _CELL_WEIGHT.fullmatch(weight)
+    if named and f"{named[1]}h2h_weight" in params and f"{named[1]}i2h_weight" in params:
+        return f"{named[1]}h2h_weight"
+    return None
+
+
+def _weighted_layer(
+    node: Node, weight: Param, params: dict[str, Param], index: int | None
+) -> Layer:
+    layer = Layer(
+        node.kind,
+        index,
+        weight.name,
+        weight.shape or (),
+        stride=node.sizes("stride"),
+        groups=int(node.number("num_group", 1)),
+        channels_last=node.attrs.get("layout", "").endswith("C"),
+        inputs_first=node.kind == "deconv" or ("dot" in node.op and not node.flag("transpose_b")),
+    )
+    cell = _cell_of(weight.name, params)
+    if not cell:
+        return layer
+    recurrent = params[cell].shape or (0, 0)
+    projection = params.get(cell.replace("h2h_weight", "h2r_weight"))
+    hidden = ((projection and projection.shape) or recurrent)[-1 if layer.channels_last else 1]
+    gated = hidden and not weight.name.endswith("h2r_weight")
+    return replace(layer, kind="rnn", gates=recurrent[0] // hidden if gated else 1, hidden=hidden)
+
+
+def _fused_rnn(node: Node, used: list[Param], index: int | None) -> Iterator[Param]:
+    gates, hidden = _GATES[node.attrs["mode"]], int(node.number("state_size", 0))
+
+    def describe(param: Param) -> Param:
+        layer = Layer("rnn", index, gates=1 if "h2r_" in param.name else gates, hidden=hidden)
+        return replace(param, role="bias" if param.name.endswith("bias") else "weight", layer=layer)
+
+    if len(used) == 1 and used[0].known:
+        parts = tuple(map(describe, _unpack(node, used[0], gates, hidden)))
+        yield replace(describe(used[0]), parts=parts)
+    else:
+        yield from map(describe, used)
+
+
+def _unpack(node: Node, packed: Param, gates: int, hidden: int) -> Iterator[Param]:
+    """The pieces of a symbolic RNN's flat vector, in storage order: weights, then biases."""
+    rows, depth = gates * hidden, int(node.number("num_layers", 1))
+    sides = "lr" if node.flag("bidirectional") else "l"
+    state = int(node.number("projection_size", 0)) or hidden
+    weights, biases = {}, {}
+    for level in range(depth):
+        for side in sides:
+            weights[f"{side}{level}_i2h_weight"] = (rows, state * len(sides) if level else 0)
+            weights[f"{side}{level}_h2h_weight"] = (rows, state)
+            if node.number("projection_size", 0):
+                weights[f"{side}{level}_h2r_weight"] = (state, hidden)
+            biases[f"{side}{level}_i2h_bias"] = biases[f"{side}{level}_h2h_bias"] = (rows,)
+    rest = packed.sizes[0] - sum(r * c for r, c in weights.values()) - rows * len(biases)
+    inputs = rest // (rows * len(sides))
+
+    weight_init = bias_init = packed.own_init
+    if str(packed.own_init).startswith('["fusedrnn"'):
+        settings = json.loads(packed.own_init)[1]
+        weight_init = settings["init"]
+        forget = json.dumps(["lstmbias", {"forget_bias": settings["forget_bias"]}])
+        bias_init = forget if gates == 4 else None
+    for piece, shape in {**weights, **biases}.items():
+        name, sizes = f"{packed.name}.{piece}", tuple(size or inputs for size in shape)
+        own_init = weight_init if piece in weights else bias_init
+        yield replace(packed, name=name, paths=(name,), shape=sizes, own_init=own_init)
