@@ -1,0 +1,1 @@
+"""The initializers, a file for each family, and their text format."""

@@ -1,0 +1,155 @@
+"""The base class: how MXNet calls an initializer, and what makes ours values."""
+
+from __future__ import annotations
+
+import json
+import logging
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any, ClassVar, NoReturn
+
+import mxnet as mx
+import numpy as np
+from mxnet.ndarray import NDArray
+
+from ..errors import MxinitError
+from ..model.arrays import draw_key, fill_in_place
+from ..model.description import ROLE_VALUES, Param, role_from_name
+
+_register = mx.registry.get_register_func(mx.init.Initializer, "initializer")
+
+
+class Initializer(mx.init.Initializer):
+    """An immutable, registered initializer. Subclasses pass their checked arguments up."""
+
+    registered_name: ClassVar[str]
+    #: Whether `fill` uses its key.
+    random: ClassVar[bool] = True
+    _kwargs: dict[str, Any]
+    _describe: Callable[[NDArray], str] | None = None
+
+    def __init_subclass__(cls, register: bool = True) -> None:
+        if register:
+            # The prefix keeps ours from replacing MXNet's `normal`, `xavier` and so on.
+            cls.registered_name = f"{cls.__module__.split('.')[0]}.{cls.__name__}".lower()
+            _register(cls, cls.registered_name)
+
+    def __init__(self, **arguments: Any) -> None:
+        vars(self).update(arguments, _kwargs=arguments)
+
+    def check(self, param: Param) -> None:
+        """Raise if `param` cannot be filled. Its sizes may still be unknown."""
+
+    def fill(self, out: np.ndarray, param: Param, key: bytes) -> None:
+        """Write every value of `out`, which has the shape and dtype of `param`."""
+        raise NotImplementedError
+
+    def std(self, param: Param) -> float:
+        """The standard deviation that the values of `param` are meant to have."""
+        values = np.empty(param.sizes, param.dtype)
+        self.fill(values, param, b"")
+        return float(values.std(dtype=np.float64))
+
+    def to_stock(self) -> mx.init.Initializer:
+        """The `mx.init` object with the same distribution. Raises if MXNet has none."""
+        raise MxinitError(f"MXNet has no initializer with the distribution of {self!r}")
+
+    def dumps(self) -> str:
+        """Strict JSON, which `mx.init.create` and `mxinit.loads` read back."""
+        spec = [self.registered_name, self._kwargs]
+        return json.dumps(spec, allow_nan=False, default=lambda value: value.tolist())
+
+    def set_verbosity(
+        self, verbose: bool = False, print_func: Callable[[NDArray], str] | None = None
+    ) -> Initializer:
+        """Log each parameter at INFO level, with `print_func(array)` or else its RMS."""
+        vars(self)["_describe"] = (print_func or _root_mean_square) if verbose else None
+        return self
+
+    def __call__(self, desc: str, arr: NDArray) -> None:
+        """Fill `arr` as a whole-model initializer: its own initializer wins, then its role."""
+        attrs = getattr(desc, "attrs", {})
+        own_init = attrs.get("__init__") or None
+        in_gluon = own_init is self
+        if in_gluon:
+            # Gluon passes us as the parameter's own initializer when it has none, so only the
+            # calling Parameter can say whether we really are.
+            caller = sys._getframe(1).f_locals.get("self")
+            own_init = self if getattr(caller, "init", None) is self else None
+        role = role_from_name(desc, declared=in_gluon)
+        param = Param(str(desc), arr.shape, np.dtype(arr.dtype), role, own_init=own_init)
+        self._fill_model_param(param, arr, in_gluon)
+        if self._describe:
+            logging.info("Initialized %s as %s: %s", desc, own_init or role, self._describe(arr))
+
+    def _fill_model_param(self, param: Param, arr: NDArray, in_gluon: bool) -> None:
+        if param.own_init is not None:
+            desc = mx.init.InitDesc(param.name, global_init=self)
+            mx.init.create(param.own_init)._init_weight(desc, arr)
+        elif param.role == "weight":
+            self._fill_array(param, arr)
+        elif param.role == "input":
+            refuse_input(param)
+        else:
+            fill_in_place(arr, lambda out: out.fill(ROLE_VALUES[param.role]))
+
+    def _init_weight(self, name: str, arr: NDArray) -> None:
+        self._fill_array(Param(str(name), arr.shape, np.dtype(arr.dtype)), arr)
+
+    def _fill_array(self, param: Param, arr: NDArray) -> None:
+        self.check(param)
+        key = draw_key() if self.random else b""
+        fill_in_place(arr, lambda out: self.fill(out, param, key))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, type(self)) and self.dumps() == other.dumps()
+
+    def __hash__(self) -> int:
+        return hash(self.dumps())
+
+    def __repr__(self) -> str:
+        plain = json.loads(self.dumps())[1]
+        return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in plain.items())})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(type(self), **self._kwargs), ()
+
+    def __setattr__(self, name: str, value: Any = None) -> NoReturn:
+        raise AttributeError(f"{type(self).__name__} is immutable: build a new one")
+
+    __delattr__ = __setattr__
+
+
+def _root_mean_square(arr: NDArray) -> str:
+    return f"{np.sqrt(np.mean(np.square(arr.asnumpy(), dtype=np.float64))):.6g}"
+
+
+def arguments_of(init: mx.init.Initializer) -> dict[str, Any]:
+    """The constructor arguments of any initializer. MXNet's own `dumps` can damage them."""
+    return dict(init._kwargs)
+
+
+def refuse_input(param: Param) -> NoReturn:
+    """Raise for a label or recurrent state that the model takes for a parameter."""
+    raise MxinitError(
+        f"{param.name} is a label or a recurrent state, not a parameter: list it in the Module's "
+        "label_names or state_names, or among the SymbolBlock's inputs"
+    )
+
+
+def require_float(init: Initializer, param: Param, reach: float = 0) -> None:
+    """Raise unless `param` is a float array that can hold values as large as `reach`."""
+    if param.dtype.kind != "f":
+        raise MxinitError(f"{init!r} needs a float parameter, but {param.path} is {param.dtype}")
+    if reach > float(np.finfo(param.dtype).max):
+        raise MxinitError(f"{init!r} would overflow {param.path}, which is {param.dtype}")
+
+
+def require_rank(init: Initializer, param: Param, least: int, what: str) -> None:
+    """Raise if `param` has fewer than `least` axes."""
+    if param.shape is not None and len(param.shape) < least:
+        found = "a vector" if len(param.shape) == 1 else f"{len(param.shape)}-dimensional"
+        raise MxinitError(
+            f"{init!r} needs {what}, but {param.path} is {found}, of shape {param.shape}"
+        )

@@ -1,0 +1,79 @@
+"""Given values."""
+
+from __future__ import annotations
+
+import reprlib
+from typing import Any
+
+import mxnet as mx
+import numpy as np
+
+from ..errors import MxinitError
+from ..model.description import Param
+from .base import Initializer
+
+
+class Constant(Initializer):
+    """One number, or an NDArray, NumPy array or nested list of exactly the parameter's shape.
+
+    >>> Constant(np.eye(2)).dumps()
+    '["mxinit.constant", {"value": [[1.0, 0.0], [0.0, 1.0]]}]'
+    """
+
+    random = False
+    value: float | np.ndarray
+
+    def __init__(self, value: Any) -> None:
+        array = _as_array(value)
+        array.flags.writeable = False
+        super().__init__(value=array if array.ndim else array.item())
+
+    def check(self, param: Param) -> None:
+        """See `Initializer.check`."""
+        value = np.asarray(self.value)
+        if value.ndim and param.shape is not None:
+            fits = all(size in (0, given) for size, given in zip(param.shape, value.shape))
+            if not fits or len(param.shape) != value.ndim:
+                raise MxinitError(
+                    f"a Constant of shape {value.shape} does not fit {param.path}, "
+                    f"of shape {param.shape}"
+                )
+        with np.errstate(all="ignore"):
+            stored = value.astype(param.dtype)
+        if not (np.isfinite(stored) if param.dtype.kind == "f" else stored == value).all():
+            raise MxinitError(
+                f"{param.path} is {param.dtype}, which cannot hold the Constant "
+                f"{reprlib.repr(value.tolist())}"
+            )
+
+    def fill(self, out: np.ndarray, param: Param, key: bytes) -> None:
+        """See `Initializer.fill`."""
+        out[...] = self.value
+
+    def std(self, param: Param) -> float:
+        """See `Initializer.std`."""
+        return float(np.std(self.value))
+
+    def to_stock(self) -> mx.init.Initializer:
+        """`mx.init.Constant`."""
+        return mx.init.Constant(np.array(self.value) if np.ndim(self.value) else self.value)
+
+
+def _as_array(value: Any) -> np.ndarray:
+    """A private float64 copy, which holds every smaller float exactly. Huge integers stay so."""
+    source = value.asnumpy() if isinstance(value, mx.nd.NDArray) else value
+    try:
+        # Through objects, because NumPy 1.23 accepts ragged lists with only a warning.
+        array = source if isinstance(source, np.ndarray) else np.array(source, dtype=object)
+        if array.dtype == object and all(np.isscalar(item) for item in array.flat):
+            array = np.array(array.tolist())
+    except ValueError:
+        array = np.array(None)
+    if array.dtype.kind not in "iuf" or not array.size:
+        raise MxinitError(
+            f"value must be a number or a rectangular array of numbers, not {reprlib.repr(value)}"
+        )
+    if not np.isfinite(array).all():
+        raise MxinitError(f"value must be finite, not {reprlib.repr(value)}")
+    exact = array.dtype.kind == "f" or np.abs(array).max() <= 2**53
+    return array.astype(np.float64 if exact else array.dtype)

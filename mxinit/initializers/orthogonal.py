@@ -1,0 +1,150 @@
+"""Initializers that keep the length of the signal."""
+
+from __future__ import annotations
+
+import math
+
+import mxnet as mx
+import numpy as np
+
+from ..errors import MxinitError, flag
+from ..model.description import Param
+from ..sampling import orthogonal, subkey
+from .base import Initializer, require_float, require_rank
+from .gains import checked_gain, gain_value
+
+
+class Blockwise(Initializer, register=False):
+    """Fills a weight one group or gate at a time, each seen as (outputs, inputs, *kernel)."""
+
+    gain: float | str
+    per_gate = True
+
+    def matrix(self, rows: int, columns: int, dtype: np.dtype, key: bytes) -> np.ndarray:
+        """The (outputs, inputs) matrix at the kernel's centre, before the gain."""
+        return orthogonal(rows, columns, dtype, key)
+
+    def squared_norm(self, rows: int, columns: int) -> float:
+        """The sum of the squares of `matrix`."""
+        return min(rows, columns)
+
+    def check(self, param: Param) -> None:
+        """See `Initializer.check`."""
+        require_rank(self, param, 2, "a matrix or a kernel")
+        require_float(self, param, gain_value(self.gain))
+
+    def fill(self, out: np.ndarray, param: Param, key: bytes) -> None:
+        """See `Initializer.fill`."""
+        out[...] = 0
+        for number, block in enumerate(param.blocks(out)):
+            rows, columns, *kernel = block.shape
+            matrix = self.matrix(rows, columns, out.dtype, subkey(key, number))
+            block[(..., *(size // 2 for size in kernel))] = gain_value(self.gain) * matrix
+
+    def std(self, param: Param) -> float:
+        """See `Initializer.std`."""
+        _, rows, columns, *kernel = param.block_shape()
+        size = rows * columns * math.prod(kernel)
+        return gain_value(self.gain) * math.sqrt(self.squared_norm(rows, columns) / size)
+
+
+class Orthogonal(Blockwise):
+    """gain * Q, with Q uniform over (outputs, inputs * kernel) matrices that are orthogonal.
+
+    Each group, and with `per_gate` each gate, gets its own Q (Saxe et al. 2014).
+
+    >>> Orthogonal("relu")
+    Orthogonal(gain='relu', per_gate=True)
+    """
+
+    def __init__(self, gain: float | str = 1, per_gate: bool = True) -> None:
+        super().__init__(gain=checked_gain(gain), per_gate=flag("per_gate", per_gate))
+
+    def fill(self, out: np.ndarray, param: Param, key: bytes) -> None:
+        """See `Initializer.fill`."""
+        for number, block in enumerate(param.blocks(out, self.per_gate)):
+            matrix = orthogonal(len(block), block[0].size, out.dtype, subkey(key, number))
+            np.multiply(matrix.reshape(block.shape), gain_value(self.gain), out=block)
+
+    def std(self, param: Param) -> float:
+        """See `Initializer.std`."""
+        _, rows, *inputs = param.block_shape(self.per_gate)
+        return gain_value(self.gain) / math.sqrt(max(rows, math.prod(inputs)))
+
+    def to_stock(self) -> mx.init.Initializer:
+        """`mx.init.Orthogonal`, which sees neither groups nor gates."""
+        return mx.init.Orthogonal(gain_value(self.gain), "normal")
+
+
+class DeltaOrthogonal(Blockwise):
+    """An orthogonal matrix at the centre of the kernel, and zeros around it (Xiao et al. 2018).
+
+    >>> DeltaOrthogonal()
+    DeltaOrthogonal(gain=1.0)
+    """
+
+    def __init__(self, gain: float | str = 1) -> None:
+        super().__init__(gain=checked_gain(gain))
+
+
+class Identity(Blockwise):
+    """The identity matrix, at the centre of the kernel if there is one.
+
+    >>> Identity()
+    Identity(gain=1.0)
+    """
+
+    random = False
+    std = Initializer.std
+
+    def __init__(self, gain: float | str = 1) -> None:
+        super().__init__(gain=checked_gain(gain))
+
+    def matrix(self, rows: int, columns: int, dtype: np.dtype, key: bytes) -> np.ndarray:
+        """See `Blockwise.matrix`."""
+        return np.eye(rows, columns)
+
+
+class Mirrored(Blockwise):
+    """[[W, -W], [-W, W]] with W orthogonal, at the centre of the kernel if there is one.
+
+    Since relu(h) - relu(-h) = h, a ReLU net built of these starts out linear at any depth
+    (Balduzzi et al. 2017). Its first layer mirrors only the `outputs`, and its last only the
+    `inputs`. On an odd side, the last output copies the first, and the last input is ignored.
+
+    >>> Mirrored(inputs=False)
+    Mirrored(inputs=False, outputs=True, gain=1.0)
+    """
+
+    inputs: bool
+    outputs: bool
+
+    def __init__(self, inputs: bool = True, outputs: bool = True, gain: float | str = 1) -> None:
+        super().__init__(
+            inputs=flag("inputs", inputs), outputs=flag("outputs", outputs), gain=checked_gain(gain)
+        )
+
+    def check(self, param: Param) -> None:
+        """See `Initializer.check`."""
+        super().check(param)
+        if param.known and not all(self.halves(*param.block_shape()[1:3])):
+            raise MxinitError(
+                f"{self!r} needs at least 2 units on a mirrored side, but {param.path} has "
+                f"shape {param.shape}"
+            )
+
+    def halves(self, rows: int, columns: int) -> tuple[int, int]:
+        """The shape of W."""
+        return rows // (1 + self.outputs), columns // (1 + self.inputs)
+
+    def matrix(self, rows: int, columns: int, dtype: np.dtype, key: bytes) -> np.ndarray:
+        """See `Blockwise.matrix`."""
+        matrix = orthogonal(*self.halves(rows, columns), dtype, key)
+        if self.inputs:
+            matrix = np.hstack([matrix, -matrix, np.zeros((len(matrix), columns % 2), dtype)])
+        return np.vstack([matrix, -matrix, matrix[: rows % 2]]) if self.outputs else matrix
+
+    def squared_norm(self, rows: int, columns: int) -> float:
+        """See `Blockwise.squared_norm`."""
+        half = self.halves(rows, columns)
+        return min(half) * (1 + self.inputs) * rows / half[0]
