@@ -1,0 +1,1 @@
+"""Look at a model on data, and repair its initialization."""
