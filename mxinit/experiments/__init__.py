@@ -1,0 +1,1 @@
+"""Four experiments on why initialization matters."""

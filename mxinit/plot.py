@@ -1,0 +1,199 @@
+"""Figures of traces, diagnoses and reports. Each function returns a matplotlib Figure."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Sequence
+from typing import Any
+
+import matplotlib.figure
+import numpy as np
+
+from .analysis.trace import LayerStats, Trace
+from .errors import MxinitError, choice
+
+__all__ = ["depth", "histograms", "report", "training"]
+
+# Okabe and Ito's palette, which colour-blind readers can tell apart.
+COLORS = ("#D55E00", "#0072B2", "#009E73", "#E69F00", "#CC79A7", "#56B4E9")
+_STATISTICS = ("signal", "std", "mean", "dead", "saturated", "grad_std")
+_MOST_PANELS = 12
+
+
+class Figure(matplotlib.figure.Figure):
+    """A Figure that needs no pyplot and no screen, and still shows in a notebook."""
+
+    def _repr_png_(self) -> bytes:
+        image = io.BytesIO()
+        self.savefig(image, format="png")
+        return image.getvalue()
+
+
+def new_figure(rows: int, columns: int, size: tuple[float, float], **shared: Any) -> Any:
+    """An empty figure in the house style, and its axes as a 2-D array."""
+    figure = Figure(figsize=size, dpi=120, layout="constrained")
+    axes = figure.subplots(rows, columns, squeeze=False, **shared)
+    for ax in axes.flat:
+        ax.spines[["top", "right"]].set_visible(False)
+        ax.set_prop_cycle(color=COLORS)
+    return figure, axes
+
+
+def depth(*results: Any, labels: Sequence[str] | None = None) -> Figure:
+    """Signal and gradient against depth, a line for each Trace or Diagnosis.
+
+    Give two to see a net before and after a fix. Values of zero and NaN leave gaps.
+    """
+    traces = [_trace(result) for result in results]
+    if not traces or (labels is not None and len(labels) != len(traces)):
+        raise MxinitError("pass at least one Trace or Diagnosis, and as many labels, if any")
+    figure, ((forward, backward),) = new_figure(1, 2, (10, 3.6))
+    for ax, statistic, title in (
+        (forward, "signal", "Forward: signal (std across samples)"),
+        (backward, "grad_std", "Backward: std of the gradient"),
+    ):
+        for trace in traces:
+            values = _positive([getattr(layer, statistic) for layer in trace.layers])
+            ax.plot(np.arange(1, len(values) + 1), values, ".-", linewidth=1, markersize=4)
+        ax.set(title=title, xlabel="layers and activations, in call order")
+        ax.xaxis.get_major_locator().set_params(integer=True)
+        _log_scale(ax, [line.get_ydata() for line in ax.lines])
+    if labels or len(traces) == 2:
+        _legend(forward, forward.lines, labels or ("before", "after"))
+    return figure
+
+
+def histograms(result: Any, kind: str | None = None) -> Figure:
+    """The distribution of each layer's values, or of the layers of one `kind`, such as "relu".
+
+    Up to 12 layers get a panel each. More become the columns of one picture, each stretched
+    over its own range, above a plot of that range.
+    """
+    layers = _trace(result).layers
+    if kind is not None:
+        kind = choice("kind", kind, dict.fromkeys(layer.kind for layer in layers))
+        layers = tuple(layer for layer in layers if layer.kind == kind)
+    if len(layers) > _MOST_PANELS:
+        return _histogram_columns(layers)
+    columns = min(len(layers), 4)
+    rows = -(-len(layers) // columns)
+    figure, axes = new_figure(rows, columns, (2.6 * columns, 2.1 * rows))
+    for ax, layer in zip(axes.flat, layers):
+        draw_histogram(ax, layer)
+        ax.set_title(_literal(layer.name), fontsize=9)
+    for ax in axes[:, 0]:
+        ax.set_ylabel("share of values")
+    for ax in axes.flat[len(layers) :]:
+        ax.remove()
+    return figure
+
+
+def draw_histogram(ax: Any, layer: LayerStats, color: str = COLORS[1]) -> None:
+    """One layer's histogram, as shares of all its values."""
+    ax.stairs(_shares(layer), layer.histogram.edges, fill=True, color=color)
+
+
+def _histogram_columns(layers: Sequence[LayerStats]) -> Figure:
+    # Kinds alternate, and so would the columns: each kind gets its own picture.
+    kinds = sorted({layer.kind for layer in layers}, key=[la.kind for la in layers].index)
+    figure, axes = new_figure(len(kinds) + 1, 1, (10, 1.7 * len(kinds) + 2.2), sharex=True)
+    for ax, kind in zip(axes[:, 0], kinds):
+        places = [i + 1 for i, layer in enumerate(layers) if layer.kind == kind]
+        chosen = [layers[place - 1] for place in places]
+        middles = np.convolve(places, [0.5, 0.5], "valid") if len(places) > 1 else []
+        shares = np.sqrt([_shares(layer) for layer in chosen]).T
+        mesh = ax.pcolormesh(
+            [places[0] - 0.5, *middles, places[-1] + 0.5],
+            np.linspace(0, 1, len(shares) + 1),
+            shares,
+            cmap="Blues",
+            vmin=0,
+            vmax=0.6,
+        )
+        ax.set_yticks([0, 1], ["min", "max"])
+        ax.set_ylabel(kind)
+        axes[-1, 0].plot(places, _positive([_width(layer) for layer in chosen]), ".", label=kind)
+    bar = figure.colorbar(mesh, ax=axes[:-1, 0], label="share of values", extend="max")
+    bar.set_ticks([0, 0.1, 0.1**0.5, 0.3**0.5], labels=["0", "1%", "10%", "30%"])
+    axes[-1, 0].set(xlabel="layers and activations, in call order", ylabel="max - min")
+    _log_scale(axes[-1, 0], [line.get_ydata() for line in axes[-1, 0].lines])
+    axes[-1, 0].legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
+    return figure
+
+
+def training(recorded: Any, statistics: Sequence[str] = ("signal", "grad_std", "dead")) -> Figure:
+    """Statistics over the training steps of an ActivationRecorder, or of a list of its traces."""
+    traces = list(getattr(recorded, "traces", recorded))
+    if not traces:
+        raise MxinitError("nothing was recorded: the recorder has not observed a batch")
+    names = list(dict.fromkeys(layer.name for trace in traces for layer in trace.layers))
+    tables = [{layer.name: layer for layer in trace.layers} for trace in traces]
+    steps = [i if trace.step is None else trace.step for i, trace in enumerate(traces)]
+    statistics = [statistics] if isinstance(statistics, str) else statistics
+    figure, (axes,) = new_figure(1, len(statistics), (3.4 * len(statistics) + 1.6, 3.4))
+    shades = matplotlib.cm.ScalarMappable(matplotlib.colors.Normalize(1, len(names)), "viridis")
+    for ax, statistic in zip(axes, statistics):
+        statistic = choice("statistic", statistic, _STATISTICS)
+        logarithmic = statistic in ("signal", "std", "grad_std")
+        for place, name in enumerate(names, start=1):
+            values = np.array([getattr(t.get(name), statistic, None) for t in tables], dtype=float)
+            values = _positive(values) if logarithmic else values
+            ax.plot(steps, values, ".-", markersize=3, color=shades.to_rgba(np.array(place)))
+        ax.set(title=statistic, xlabel="step")
+        if logarithmic:
+            _log_scale(ax, [line.get_ydata() for line in ax.lines])
+    if len(names) > _MOST_PANELS:
+        figure.colorbar(shades, ax=axes, label="layers and activations, in call order")
+    else:
+        _legend(axes[-1], axes[-1].lines, names, loc="upper left", bbox_to_anchor=(1, 1))
+    return figure
+
+
+def report(result: Any) -> Figure:
+    """The measured and the intended std of each random parameter in a Report."""
+    rows = [row for row in result.rows if row.std]
+    figure, ((ax,),) = new_figure(1, 1, (8, 3.4))
+    places = np.arange(1, len(rows) + 1)
+    ax.plot(places, _positive([row.intended_std for row in rows]), "_", ms=10, label="intended")
+    ax.plot(places, _positive([row.std for row in rows]), ".", label="measured")
+    ax.set(xlabel="parameters that are not constant, in order", ylabel="std")
+    _log_scale(ax, [line.get_ydata() for line in ax.lines])
+    ax.legend(frameon=False)
+    return figure
+
+
+def _trace(result: Any) -> Trace:
+    trace = getattr(result, "trace", result)
+    if not isinstance(trace, Trace):
+        raise MxinitError(f"expected a Trace or a Diagnosis, not {type(result).__name__}")
+    return trace
+
+
+def _shares(layer: LayerStats) -> np.ndarray:
+    return layer.histogram.counts / max(layer.histogram.total, 1)
+
+
+def _width(layer: LayerStats) -> float:
+    return float(np.ptp(layer.histogram.edges)) if layer.std > 0 else 0
+
+
+def _positive(values: Any) -> np.ndarray:
+    array = np.array(values, dtype=float)
+    return np.where(np.isfinite(array) & (array > 0), array, np.nan)
+
+
+def _log_scale(ax: Any, series: list[np.ndarray]) -> None:
+    if any(np.isfinite(values).any() for values in series):
+        ax.set_yscale("log")
+        ax.grid(axis="y", color="0.92")
+    else:
+        ax.text(0.5, 0.5, "all zero or not finite", ha="center", transform=ax.transAxes)
+
+
+def _literal(text: str) -> str:
+    """`text` with nothing in it that matplotlib takes for markup, or for a hidden label."""
+    return ("\u200b" if text.startswith("_") else "") + text.replace("$", r"\$")
+
+
+def _legend(ax: Any, lines: Any, labels: Sequence[str], **place: Any) -> None:
+    ax.legend(list(lines), [_literal(str(label)) for label in labels], frameon=False, **place)
