@@ -13,5 +13,11 @@ from .initializers.gains import gain
 from .initializers.layer_specific import Bilinear, LSTMBias
 from .initializers.orthogonal import DeltaOrthogonal, Identity, Mirrored, Orthogonal
 from .initializers.variance import Glorot, Kaiming, LeCun, VarianceScaling, Xavier
+from .schemes import presets
+from .schemes.initialize import initialize
+from .schemes.presets import KerasDefault, PyTorchDefault
+from .schemes.report import Report
+from .schemes.rule import Rule
+from .schemes.scheme import Scheme
 
 __version__ = "0.1.0"

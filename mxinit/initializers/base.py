@@ -77,7 +77,7 @@ class Initializer(mx.init.Initializer):
             # calling Parameter can say whether we really are.
             caller = sys._getframe(1).f_locals.get("self")
             own_init = self if getattr(caller, "init", None) is self else None
-        role = role_from_name(desc, declared=in_gluon)
+        role = role_from_name(desc, in_gluon, own_init)
         param = Param(str(desc), arr.shape, np.dtype(arr.dtype), role, own_init=own_init)
         self._fill_model_param(param, arr, in_gluon)
         if self._describe:

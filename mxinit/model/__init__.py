@@ -12,6 +12,9 @@ from .gluon import GluonModel
 from .module import ModuleModel
 
 
+__all__ = ["GluonModel", "Model", "ModuleModel", "open_model"]
+
+
 def open_model(model: Any) -> Model:
     """Wrap the user's model."""
     if isinstance(model, mx.gluon.Block):

@@ -38,23 +38,25 @@ ROLE_VALUES = {
     "max": 1.0,
 }
 
+_CONSTANT_INIT = re.compile(r"Constant_.*_\d+")  # how a gluon.Constant names its initializer
 _INPUT_NAME = re.compile(r"(label\d*|begin_state_\d+)$")
 _STATE_NAME = re.compile(r"((^|_)state(_cell)?|_init_[ch])$")
 _GATED_NAME = re.compile(r"(lstm|gru)p?\d*_([lr]\d+_)?[ih]2h_(weight|bias)$")
 
 
-def role_from_name(name: str, declared: bool = True) -> str:
+def role_from_name(name: str, declared: bool = True, own_init: Any = None) -> str:
     """The role that a name stands for. A free name is a weight.
 
     A Gluon parameter is `declared` on purpose, so there a state can be a learned one. A Module
     takes every variable that it was not told about for a parameter, inputs too.
     """
+    if isinstance(own_init, str) and _CONSTANT_INIT.fullmatch(own_init):
+        return "constant"
     for role, endings in ROLE_ENDINGS.items():
         if name.endswith(endings) and (role != "alpha" or "prelu" in name):
             return role
-    if _INPUT_NAME.search(name) or (not declared and _STATE_NAME.search(name)):
-        return "input"
-    return "weight"
+    is_input = _INPUT_NAME.search(name) or (not declared and _STATE_NAME.search(name))
+    return "input" if is_input and own_init is None else "weight"
 
 
 @dataclass(frozen=True)

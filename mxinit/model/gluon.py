@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
@@ -23,9 +22,6 @@ from .gluon_graph import blocks_in, graph_pieces, restored, run_eagerly, symboli
 from .graph import Node
 from .layers import read_layers
 from .tracing import Tracer
-
-# The initializer name under which `export` saves a gluon.Constant.
-_EXPORTED_CONSTANT = re.compile(r"Constant_.*_\d+")
 
 
 class GluonModel(Model):
@@ -64,13 +60,12 @@ class GluonModel(Model):
         for name, param in self._params.items():
             saved = Node("null", name, saved_attrs.get(name, {}))
             own_init = param.init or saved.attrs.get("__init__")
-            constant = isinstance(own_init, str) and _EXPORTED_CONSTANT.fullmatch(own_init)
             shape = param.shape if param.shape is not None else saved.sizes("__shape__") or None
             params[name] = Param(
                 name,
                 shape and tuple(max(size, 0) for size in shape),
                 np.dtype(param.dtype or "float32"),
-                "constant" if constant else role_from_name(name, name not in saved_attrs),
+                role_from_name(name, name not in saved_attrs, own_init),
                 tuple(dict.fromkeys(paths[name])),
                 own_init=own_init,
                 trainable=param.grad_req != "null",
@@ -237,7 +232,7 @@ def _set(
     if param._stype != "default":
         array = classic(array).tostype(param._stype)
     if param._data is not None:
-        param.set_data(array)  # this also tells a Trainer's local kvstore
+        gluon.Parameter.set_data(param, array)  # also tells a Trainer's local kvstore
         if not wanted or wanted == param.list_ctx():
             return
     contexts = wanted or (param.list_ctx() if param._deferred_init else usual)

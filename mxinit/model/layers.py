@@ -28,6 +28,9 @@ def read_layers(params: dict[str, Param], outputs: list[Node], ordered: bool) ->
             index = indices.setdefault(identity or weights[0].name, len(indices))
         feeding[node] = index
         for param in _used_by(node, params, index):
+            declared = params[param.name]
+            if declared.role == "constant" or (param.role == "input" and declared.own_init):
+                param = replace(param, role=declared.role)
             found.setdefault(param.name, param)
     return {**found, **{name: param for name, param in params.items() if name not in found}}
 

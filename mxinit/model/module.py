@@ -49,21 +49,27 @@ class ModuleModel(Model):
 
     def describe(self, data: Sequence[Any] = ()) -> dict[str, Param]:
         """See `Model.describe`."""
-        bound = self._bound
-        attrs, executor = bound.symbol.attr_dict(), bound._exec_group.execs[0]
-        arrays = {**executor.arg_dict, **executor.aux_dict}
-        params = {
-            name: Param(
+        module = self._module
+        arrays = {}
+        if module.binded:
+            module = self._bound
+            executor = module._exec_group.execs[0]
+            arrays = {**executor.arg_dict, **executor.aux_dict}
+        elif isinstance(module, mx.mod.BucketingModule):  # `fit` binds only after `scheme.bind`
+            default = module._call_sym_gen(module._default_bucket_key)
+            module = mx.mod.Module(*default, state_names=module._state_names)
+        attrs, params = module.symbol.attr_dict(), {}
+        for name in module._param_names + module._aux_names:
+            own_init, array = attrs.get(name, {}).get("__init__"), arrays.get(name)
+            params[name] = Param(
                 name,
-                arrays[name].shape,
-                np.dtype(arrays[name].dtype),
-                role_from_name(name, declared=False),
-                own_init=attrs.get(name, {}).get("__init__"),
-                trainable=name in bound._param_names and name not in bound._fixed_param_names,
+                None if array is None else array.shape,
+                np.dtype("float32" if array is None else array.dtype),
+                role_from_name(name, False, own_init),
+                own_init=own_init,
+                trainable=name in module._param_names and name not in module._fixed_param_names,
             )
-            for name in bound._param_names + bound._aux_names
-        }
-        return read_layers(params, from_json(json.loads(bound.symbol.tojson()), params), True)
+        return read_layers(params, from_json(json.loads(module.symbol.tojson()), params), True)
 
     def filled(self) -> Collection[str]:
         """See `Model.filled`.

@@ -1,0 +1,1 @@
+"""Configs that initialize a whole model, rule by rule."""

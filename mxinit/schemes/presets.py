@@ -1,0 +1,107 @@
+"""Schemes with the layer defaults of other frameworks, for porting a model."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from ..initializers.base import require_float, require_rank
+from ..initializers.constant import Constant
+from ..initializers.distributions import Elementwise, Normal, Uniform
+from ..initializers.layer_specific import LSTMBias
+from ..initializers.orthogonal import Orthogonal
+from ..initializers.variance import FanScaled
+from ..model.description import Param, shape_fans
+from ..sampling import Distribution
+from .rule import Rule
+from .scheme import Scheme
+
+__all__ = ["KerasDefault", "PyTorchDefault", "keras", "pytorch"]
+
+_LINEAR = ("dense", "conv", "deconv", "rnn")
+_RECURRENT = Orthogonal(per_gate=False)
+_NORM_RULES = (Rule(Constant(1), role="gamma"), Rule(Constant(0), role="beta"))
+
+
+def pytorch() -> Scheme:
+    """What `torch.nn`'s layers start from, biases included."""
+    linear = [Rule(PyTorchDefault(), layer=k, role=r) for k in _LINEAR for r in ("weight", "bias")]
+    return Scheme([*linear, Rule(Normal(1), layer="embedding"), *_NORM_RULES], default=Uniform())
+
+
+def keras() -> Scheme:
+    """What `keras.layers` start from."""
+    rules = [
+        Rule(LSTMBias(), layer="rnn", role="bias"),
+        *(Rule(KerasDefault(), layer=kind) for kind in _LINEAR),
+        Rule(Uniform(0.05), layer="embedding"),
+        Rule(Constant(0), role="bias"),
+        Rule(Constant(0), role="alpha"),
+        *_NORM_RULES,
+    ]
+    return Scheme(rules, default=Uniform(0.05))
+
+
+def _stored_fans(param: Param, shape: tuple[int, ...]) -> tuple[float, float]:
+    """Fans as PyTorch and Keras read them off a weight: blind to strides and to transposition."""
+    if param.layer and param.layer.channels_last:
+        shape = (shape[0], shape[-1], *shape[1:-1])
+    return shape_fans(shape)
+
+
+class PyTorchDefault(Elementwise):
+    """U(±1/√f) for a weight and for its bias, with f the weight's second axis times its kernel.
+
+    In a recurrent layer f is the number of units.
+
+    >>> PyTorchDefault()
+    PyTorchDefault()
+    """
+
+    needs_weight_shape = True
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    def check(self, param: Param) -> None:
+        """See `Initializer.check`."""
+        require_float(self, param)
+        if not param.layer or param.layer.kind == "norm":
+            require_rank(self, param, 2, "a matrix, or a layer that it knows through scheme.bind")
+
+    def distribution(self, param: Param) -> Distribution:
+        """See `Elementwise.distribution`."""
+        fan: float = param.layer.hidden if param.layer else 0
+        if not fan:
+            shape = (
+                param.layer.weight_shape if param.layer and param.role == "bias" else param.sizes
+            )
+            fan = _stored_fans(param, replace(param, shape=shape).sizes)[0]
+        return Distribution(1 / math.sqrt(fan), uniform=True)
+
+
+class KerasDefault(FanScaled):
+    """Keras' `glorot_uniform` with Keras' fans, or an orthogonal matrix for a recurrent kernel.
+
+    >>> KerasDefault()
+    KerasDefault()
+    """
+
+    rnd_type, factor_type, numerator = "uniform", "avg", 1.0
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    def fans(self, param: Param) -> tuple[float, float]:
+        """See `FanScaled.fans`."""
+        return _stored_fans(param, param.sizes)
+
+    def fill(self, out: np.ndarray, param: Param, key: bytes) -> None:
+        """See `Initializer.fill`."""
+        (_RECURRENT if param.name.endswith("h2h_weight") else super()).fill(out, param, key)
+
+    def std(self, param: Param) -> float:
+        """See `Initializer.std`."""
+        return (_RECURRENT if param.name.endswith("h2h_weight") else super()).std(param)

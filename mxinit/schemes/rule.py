@@ -1,0 +1,133 @@
+"""One line of a scheme: which parameters, and which initializer."""
+
+from __future__ import annotations
+
+import json
+import reprlib
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+import mxnet as mx
+
+from ..errors import MxinitError, choice, integer
+from ..initializers.config import as_initializer
+from ..model.description import LAYER_KINDS, ROLE_ENDINGS, Param
+
+MAX_GLOB = 1000
+_SELECTORS = ("name", "path", "layer", "index", "step", "role")
+
+
+@dataclass(frozen=True, init=False, repr=False, eq=False)
+class Rule:
+    """Give `init` to the parameters for which all the given selectors hold.
+
+    `name` and `path` are globs. `index` is a position among the weighted layers, or
+    `[start, stop]` with an optional `step`. Without a `role` a rule is for weights, unless its
+    glob ends in another role.
+
+    >>> Rule("mxinit.kaiming", layer="conv").selectors
+    {'layer': 'conv'}
+    """
+
+    init: mx.init.Initializer
+    name: str | None
+    role: str | None
+    path: str | None
+    layer: str | None
+    index: int | tuple[int | None, int | None] | None
+    step: int | None
+
+    def __init__(
+        self,
+        init: Any,
+        *,
+        name: str | None = None,
+        role: str | None = None,
+        path: str | None = None,
+        layer: str | None = None,
+        index: Any = None,
+        step: int | None = None,
+    ) -> None:
+        if step is not None and not isinstance(index, (list, tuple)):
+            raise MxinitError("step needs an index of the form [start, stop]")
+        vars(self).update(
+            init=as_initializer(init),
+            name=_glob("name", name),
+            role=None if role is None else choice("role", role, ROLE_ENDINGS),
+            path=_glob("path", path),
+            layer=None if layer is None else choice("layer", layer, LAYER_KINDS),
+            index=_index(index),
+            step=None if step is None else integer("step", step, least=1),
+        )
+
+    @property
+    def selectors(self) -> dict[str, Any]:
+        """The selectors that were given."""
+        given = {key: getattr(self, key) for key in _SELECTORS if getattr(self, key) is not None}
+        return {key: list(v) if isinstance(v, tuple) else v for key, v in given.items()}
+
+    def matches(self, param: Param, depth: int) -> bool:
+        """Whether this rule is for `param`, in a model with `depth` weighted layers."""
+        return self._has_role(param.role) and self.locates(param, depth)
+
+    def locates(self, param: Param, depth: int) -> bool:
+        """Whether all the selectors but the role hold."""
+        if self.layer and not (param.layer and param.layer.kind == self.layer):
+            return False
+        if self.index is not None and not (param.layer and param.layer.index in self._span(depth)):
+            return False
+        return all(
+            glob is None or any(fnmatchcase(text.lower(), glob.lower()) for text in texts)
+            for glob, texts in ((self.name, [param.name]), (self.path, param.paths or [param.name]))
+        )
+
+    def _has_role(self, role: str) -> bool:
+        if self.role:
+            return role == self.role
+        globs = [glob.lower() for glob in (self.name, self.path) if glob]
+        return role == "weight" or any(g.endswith(ROLE_ENDINGS.get(role, ())) for g in globs)
+
+    def _span(self, depth: int) -> range:
+        if isinstance(self.index, int):
+            return range(depth)[self.index :][:1] if self.index >= -depth else range(0)
+        return range(depth)[slice(*(self.index or ()), self.step)]
+
+    def dumps(self) -> str:
+        """The rule as a JSON object."""
+        return json.dumps({**self.selectors, "init": json.loads(self.init.dumps())})
+
+    def describe(self) -> str:
+        """The selectors, as they are written in Python."""
+        return ", ".join(f"{key}={value!r}" for key, value in self.selectors.items())
+
+    def __repr__(self) -> str:
+        return f"Rule({', '.join(filter(None, [source_of(self.init), self.describe()]))})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Rule) and self.dumps() == other.dumps()
+
+    def __hash__(self) -> int:
+        return hash(self.dumps())
+
+
+def source_of(init: mx.init.Initializer | None) -> str:
+    """Python text that a Rule or a Scheme reads back as `init`. MXNet's own repr is an address."""
+    has_repr = type(init).__repr__ is not object.__repr__
+    return repr(init if has_repr or init is None else init.dumps())
+
+
+def _glob(what: str, glob: Any) -> str | None:
+    if glob is None or (isinstance(glob, str) and 0 < len(glob) <= MAX_GLOB):
+        return glob
+    raise MxinitError(
+        f"{what} must be a glob of 1 to {MAX_GLOB} characters, not {reprlib.repr(glob)}"
+    )
+
+
+def _index(index: Any) -> int | tuple[int | None, ...] | None:
+    if not isinstance(index, (list, tuple)):
+        return None if index is None else integer("index", index)
+    if len(index) != 2:
+        raise MxinitError(f"index must be an integer or [start, stop], not {reprlib.repr(index)}")
+    return tuple(None if end is None else integer("index", end) for end in index)
