@@ -1,8 +1,17 @@
-"""Weight initialization for Apache MXNet and Gluon."""
+"""Weight initialization for Apache MXNet and Gluon.
 
-from . import _compat  # noqa: F401, I001  (before anything imports mxnet)
+On Python 3.12, import this package before `mxnet`.
+"""
+
+import importlib
+from types import ModuleType
+
+from . import _compat  # noqa: F401  (first: it makes mxnet importable)
+from .analysis.calibrate import calibrate
 from .analysis.callbacks import ActivationRecorder
+from .analysis.diagnose import Diagnosis, diagnose
 from .analysis.record import record
+from .analysis.suggest import suggest
 from .analysis.trace import Trace
 from .errors import MxinitError
 from .experiments.mlp import MLP
@@ -21,3 +30,47 @@ from .schemes.rule import Rule
 from .schemes.scheme import Scheme
 
 __version__ = "0.1.0"
+
+__all__ = [
+    "MLP",
+    "ActivationRecorder",
+    "Bilinear",
+    "Constant",
+    "DeltaOrthogonal",
+    "Diagnosis",
+    "Glorot",
+    "Identity",
+    "Kaiming",
+    "KerasDefault",
+    "LSTMBias",
+    "LeCun",
+    "Mirrored",
+    "MxinitError",
+    "Normal",
+    "Orthogonal",
+    "PyTorchDefault",
+    "Report",
+    "Rule",
+    "Scheme",
+    "Sparse",
+    "Trace",
+    "TruncatedNormal",
+    "Uniform",
+    "VarianceScaling",
+    "Xavier",
+    "calibrate",
+    "diagnose",
+    "gain",
+    "initialize",
+    "load",
+    "loads",
+    "presets",
+    "record",
+    "suggest",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "plot":  # on first use, because matplotlib is slow to import
+        return importlib.import_module(".plot", __name__)
+    raise AttributeError(f"module 'mxinit' has no attribute {name!r}")

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import argparse
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
+import mxnet as mx
+
 from . import __version__
-from .errors import MxinitError
+from .check import check
+from .errors import MxinitError, cause
 
 OK, FAILING, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
 
@@ -23,6 +27,24 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="mxinit", description="Weight initialization for MXNet and Gluon.")
     parser.add_argument("--version", action="version", version=f"mxinit {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
+
+    checking = commands.add_parser(
+        "check",
+        help="say whether a model can train, and how to fix it",
+        epilog="Exit code: 0 if the model is healthy, 1 on a failing finding, 2 on bad input.",
+    )
+    checking.set_defaults(run=_check)
+    add = checking.add_argument
+    add("model", metavar="MODEL", help="an exported -symbol.json, or a name such as resnet18_v1")
+    add("--params", type=Path, metavar="FILE", help="saved weights (default: initialize afresh)")
+    add("--init", type=Path, metavar="CONFIG", help="an initializer or a scheme to apply")
+    add = checking.add_mutually_exclusive_group().add_argument
+    add("--data", type=Path, action="append", default=[], metavar="NPY", help="a batch, per input")
+    add("--shape", type=_shape, action="append", default=[], help="of a random batch: 32,3,64,64")
+    add = checking.add_argument
+    add("--plot", type=Path, metavar="FILE", help="draw signal and gradient against depth")
+    add("--suggest", type=Path, metavar="FILE", help="write a config that should train")
+    add("--json", action="store_true", help="print JSON in place of text")
 
     reproduce = commands.add_parser("reproduce", help="run the experiments and draw their figures")
     reproduce.set_defaults(run=_reproduce)
@@ -38,6 +60,27 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _shape(text: str) -> tuple[int, ...]:
+    try:
+        return tuple(map(int, re.split(r"[,x ]+", text.strip("()[], "))))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a shape like 32,3,64,64") from None
+
+
+def _check(args: argparse.Namespace) -> int:
+    healthy = check(
+        args.model,
+        params=args.params,
+        init=args.init,
+        data=args.data,
+        shapes=args.shape,
+        plot=args.plot,
+        suggestion=args.suggest,
+        as_json=args.json,
+    )
+    return OK if healthy else FAILING
+
+
 def _reproduce(args: argparse.Namespace) -> int:
     from .experiments.reproduce import reproduce  # loads matplotlib
 
@@ -50,8 +93,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     try:
         return args.run(args)
-    except (MxinitError, OSError) as error:
-        print("mxinit:", *str(error).splitlines(), file=sys.stderr)
+    except (MxinitError, OSError, MemoryError, mx.MXNetError) as error:
+        message = cause(error) if isinstance(error, mx.MXNetError) else str(error)
+        print("mxinit:", *message.splitlines(), file=sys.stderr)
         return BAD_INPUT
     except KeyboardInterrupt:
         return INTERRUPTED

@@ -118,3 +118,23 @@ def bucketing_module(batch=16, longest=6):
 
 def tokens(batch=16, length=6, vocabulary=50):
     return mx.nd.random.randint(0, vocabulary, (batch, length)).astype("float32")
+
+
+def sequences():
+    return mx.nd.random.normal(shape=(16, 6, 8))
+
+
+QUICK_MODELS = {
+    "bidirectional LSTM": (lambda: LanguageModel(bidirectional=True, dropout=0.2), tokens),
+    "bidirectional GRU": (
+        lambda: LanguageModel(recurrent=gluon.rnn.GRU, bidirectional=True),
+        tokens,
+    ),
+    "unrolled LSTM cell": (lambda: Unrolled(gluon.rnn.LSTMCell(16), 6), sequences),
+    "unrolled GRU cell": (lambda: Unrolled(gluon.rnn.GRUCell(16), 6), sequences),
+    "tied Transformer": (Transformer, tokens),
+    "BucketingModule": (bucketing_module, tokens),
+    "control flow": (ControlFlow, sequences),
+    "reused layer": (lambda: Reuse(rounds=12), sequences),
+    "DCGAN generator": (dcgan_generator, lambda: mx.nd.random.normal(shape=(8, 50, 1, 1))),
+}

@@ -12,7 +12,7 @@ from mxnet.ndarray import NDArray
 
 from ..errors import MxinitError, cause, integer, number
 from ..model import open_model
-from ..model.arrays import arrays_in, classic, to_mxnet, to_numpy
+from ..model.arrays import arrays_in, classic, to_mxnet, as_numpy
 from ..model.base import Run
 from ..model.graph import WEIGHTED, Node
 from ..model.tracing import Operator, is_recorded
@@ -88,6 +88,10 @@ def measure(
     def visit(node: Node, inputs: list[NDArray], run: Operator) -> list[NDArray]:
         outputs = run(inputs)
         unit_axes[node] = _unit_axis(node, unit_axes)
+        if node.op == "Concat":
+            # MKLDNN kills the process if it has to split a blocked gradient at an odd channel.
+            # A product is not its operator, so the gradient arrives in the plain layout.
+            return [outputs[0] * 1]
         if node.kind not in _RECORDED or not _is_float(outputs[0]):
             return outputs
         axes = (int(node.op == "RNN"), unit_axes[node] if outputs[0].ndim > 1 else 1)
@@ -96,7 +100,7 @@ def measure(
             for position in range(len(outputs) if node.op == "RNN" else 1):
                 outputs[position], probe = _with_probe(outputs[position])
                 probes.append(probe)
-        layers[node] = _summarize(node, to_numpy(outputs[0]), axes, bins, limits)
+        layers[node] = _summarize(node, as_numpy(outputs[0]), axes, bins, limits)
         layers[node].probes = probes
         return outputs
 
@@ -181,7 +185,7 @@ def _projection(head: NDArray, position: int) -> NDArray:
 
 def _finish(node: Node, layer: _Probed, has_gradients: bool) -> LayerStats:
     # A recurrent layer has a probe on its states too, and may be used through those alone.
-    gradients = [Moments(to_numpy(p), *layer.axes) for p in layer.probes if has_gradients]
+    gradients = [Moments(as_numpy(p), *layer.axes) for p in layer.probes if has_gradients]
     gradient = max(gradients, key=lambda moments: moments.norm, default=None)
     prints = layer.fingerprints
     if gradient and len(gradient.fingerprints()) == len(prints):

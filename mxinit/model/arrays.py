@@ -24,6 +24,11 @@ def classic(array: NDArray) -> NDArray:
     return array.as_nd_ndarray()
 
 
+def in_this_mode(value: Any) -> Any:
+    """An array or a symbol as the class that blocks expect in the current mode."""
+    return value.as_np_ndarray() if mx.util.is_np_array() else value.as_nd_ndarray()
+
+
 def fill_in_place(array: NDArray, fill: Callable[[np.ndarray], None]) -> None:
     """Let `fill` write the whole of `array`; where it is dense host memory, without a copy."""
     if array.stype != "default" or array.context.device_type == "gpu":
@@ -36,8 +41,10 @@ def fill_in_place(array: NDArray, fill: Callable[[np.ndarray], None]) -> None:
     fill(_host_view(array))
 
 
-def to_numpy(array: NDArray) -> np.ndarray:
+def as_numpy(array: NDArray | np.ndarray) -> np.ndarray:
     """The values of `array`, for reading at once; dense host memory is not copied."""
+    if isinstance(array, np.ndarray):
+        return array
     if array.stype != "default" or array.context.device_type == "gpu" or not array.size:
         return array.asnumpy()
     array.wait_to_read()

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import mxnet as mx
 import numpy as np
@@ -22,6 +23,10 @@ from .gluon_graph import blocks_in, graph_pieces, restored, run_eagerly, symboli
 from .graph import Node
 from .layers import read_layers
 from .tracing import Tracer
+
+# An imperative block shows its graph only by running. Its parameters' names and that graph are
+# kept, so that `initialize(net, suggest(net, x))` needs no second batch.
+_last_graphs: WeakKeyDictionary[gluon.Block, tuple[set[str], list[Node]]] = WeakKeyDictionary()
 
 
 class GluonModel(Model):
@@ -40,7 +45,11 @@ class GluonModel(Model):
         if data and not (outputs and all(p.known or n in shapes for n, p in params.items())):
             run = self.run(data, substitute=blank)
             outputs = outputs or run.outputs
+            _last_graphs[self._block] = (set(params), outputs)
             shapes = {**shapes, **{name: array.shape for name, array in run.weights.items()}}
+        elif not outputs:
+            names, earlier = _last_graphs.get(self._block, (set(), []))
+            outputs = earlier if names == set(params) else []
         params = {n: replace(p, shape=shapes.get(n, p.shape)) for n, p in params.items()}
         described = read_layers(params, outputs, ordered=True)
         if any(p.layer is None and p.role == "weight" for p in described.values()):
@@ -232,6 +241,8 @@ def _set(
     if param._stype != "default":
         array = classic(array).tostype(param._stype)
     if param._data is not None:
+        # Even in NumPy mode, loaded parameters can be classic arrays.
+        array = array if isinstance(param._data[0], mx.np.ndarray) else classic(array)
         gluon.Parameter.set_data(param, array)  # also tells a Trainer's local kvstore
         if not wanted or wanted == param.list_ctx():
             return

@@ -19,7 +19,7 @@ from mxnet.gluon.rnn.rnn_layer import _RNNLayer
 from mxnet.gluon.utils import shape_is_known
 from mxnet.ndarray import NDArray
 
-from .arrays import arrays_in, leaves, map_arrays
+from .arrays import arrays_in, in_this_mode, leaves, map_arrays
 from .graph import WEIGHTED, Node, from_json
 from .interpreter import interpret
 from .tracing import Tracer
@@ -66,10 +66,14 @@ def symbolic_graph(block: gluon.Block, data: Sequence[Any]) -> tuple[list[Node],
         made = mx.sym.var(name or f"mxinit_input{next(numbers)}", **settings)
         if like is not None:
             known[made.name] = like.shape
-        return made.as_np_ndarray() if mx.util.is_np_array() else made
+        return in_this_mode(made)
 
     with _unobserved(blocks), restored(params.values()), warnings.catch_warnings():
         warnings.simplefilter("ignore")
+        for child in blocks:
+            if isinstance(child, gluon.SymbolBlock):  # in NumPy mode, a call rewires its graph
+                variables, saved = child._cached_graph
+                child._cached_graph = variables, in_this_mode(mx.sym.load_json(saved.tojson()))
         for name, param in params.items():
             param._var = variable(name=name, shape=param.shape)
         try:
@@ -169,6 +173,4 @@ def _run_symbol_block(block: gluon.SymbolBlock, tracer: Tracer, *args: Any) -> A
 
     with tracer.aside():
         outputs = interpret(symbol, inputs, weight, tracer)
-    if mx.util.is_np_array():
-        outputs = [output.as_np_ndarray() for output in outputs]
-    return _regroup(outputs, block._out_format)
+    return _regroup(list(map(in_this_mode, outputs)), block._out_format)

@@ -19,14 +19,16 @@ def read_layers(params: dict[str, Param], outputs: list[Node], ordered: bool) ->
     """`params` with layers and roles, in graph order. A shared one belongs to its first user."""
     found: dict[str, Param] = {}
     indices: dict[str, int] = {}
-    feeding: dict[Node, int | None] = {}  # the index of the nearest weighted layer upstream
+    feeding: dict[Node, int | None] = {}  # the weighted layer that a node comes straight from
     for node in upstream(outputs):
-        index = feeding.get(node.inputs[0]) if node.inputs else None
+        index = feeding.get(node.sources[0]) if len(node.sources) == 1 else None
         weights = node.params_at(1)
         if ordered and weights and node.kind in WEIGHTED:
             identity = _cell_of(weights[0].name, params)
             index = indices.setdefault(identity or weights[0].name, len(indices))
-        feeding[node] = index
+        elif node.kind in WEIGHTED:
+            index = None
+        feeding[node] = None if node.kind == "norm" else index
         for param in _used_by(node, params, index):
             declared = params[param.name]
             if declared.role == "constant" or (param.role == "input" and declared.own_init):

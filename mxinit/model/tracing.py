@@ -20,7 +20,7 @@ import numpy as np
 from mxnet.base import _LIB, _is_np_op, check_call
 from mxnet.ndarray import NDArray, register
 
-from .arrays import classic, to_mxnet
+from .arrays import classic, in_this_mode, to_mxnet
 from .graph import Node
 
 Operator = Callable[[list[NDArray]], list[NDArray]]
@@ -77,7 +77,7 @@ class Tracer:
             copy = copy if copy.stype == "default" else copy.tostype("default")
             if copy.dtype == np.float16 and self.ctx.device_type != "gpu":
                 copy = copy.astype("float32")  # MXNet has no float16 layers on the CPU
-            copy = copy.as_np_ndarray() if mx.util.is_np_array() else copy
+            copy = in_this_mode(copy)
         # Marked so that autograd knows it; no gradient is computed for it.
         mx.autograd.mark_variables(copy, copy.detach(), "null")
         self._remember(copy, Node("null", name, is_param=is_param, shape=copy.shape), True)

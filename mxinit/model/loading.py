@@ -1,0 +1,134 @@
+"""Load a model and a batch from what a user has on disk, or from the model zoo."""
+
+from __future__ import annotations
+
+import json
+import re
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import mxnet as mx
+import numpy as np
+from mxnet import gluon
+
+from ..errors import MxinitError, cause, located, nearest
+from .description import role_from_name
+from .graph import KINDS, Node, from_json, upstream
+
+MAX_SYMBOL_BYTES = 256 << 20
+MAX_BATCH_VALUES = 1 << 28
+
+
+def load_model(source: str) -> tuple[gluon.Block, list[Node]]:
+    """The block for a symbol file or a zoo name, and the graph's inputs if it is a file.
+
+    A symbol that was exported in NumPy mode switches that mode on.
+    """
+    path = Path(source)
+    if not path.exists() and path.suffix != ".json" and path.name == source:
+        return _from_zoo(source), []
+    with located(source):
+        graph = _read_graph(path)
+        if "is_np_shape" in graph.get("attrs", {}):
+            mx.npx.set_np()
+        try:
+            # Training operators such as SoftmaxOutput would ask for a label.
+            for head in graph["heads"]:
+                if KINDS.get(graph["nodes"][head[0]]["op"]) == "loss":
+                    head[:] = graph["nodes"][head[0]]["inputs"][0]
+            inputs = _inputs(upstream(from_json(graph, ())))
+            symbol = mx.sym.load_json(json.dumps(graph))
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # about input types that it cannot infer
+                block = gluon.SymbolBlock(symbol, [mx.sym.var(node.name) for node in inputs])
+        except (mx.MXNetError, AssertionError, LookupError, TypeError) as error:
+            raise MxinitError(f"MXNet cannot load this symbol: {cause(error)}") from error
+    for name, attrs in symbol.attr_dict().items():
+        if name in block.params and attrs.get("__dtype__") == "1":
+            block.params[name].dtype = "float64"
+    return block, inputs
+
+
+def _from_zoo(name: str) -> gluon.Block:
+    try:
+        return gluon.model_zoo.vision.get_model(name)
+    except ValueError as error:
+        hint = nearest(name, str(error).split("\n\t")[1:])
+        raise MxinitError(f"{name} is neither a file nor a model in the zoo.{hint}") from None
+
+
+def _read_graph(path: Path) -> dict[str, Any]:
+    if path.stat().st_size > MAX_SYMBOL_BYTES:
+        raise MxinitError(f"larger than the limit of {MAX_SYMBOL_BYTES >> 20} MiB for a symbol")
+    try:
+        graph = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise MxinitError(f"not the JSON of an exported -symbol.json: {cause(error)}") from None
+    if not isinstance(graph, dict) or not {"nodes", "heads"} <= graph.keys():
+        raise MxinitError("not an exported -symbol.json: it has no nodes and heads")
+    return graph
+
+
+def _inputs(nodes: list[Node]) -> list[Node]:
+    """The variables that are data. One that an Embedding reads learns its `input_dim`."""
+    variables = {node.name: node for node in nodes if node.op == "null"}
+    numbered = [name for name in variables if re.fullmatch(r"data\d*", name)]
+    operands = {n.inputs[0].name for n in nodes if n.inputs} | {
+        source.name for node in nodes if node.op not in KINDS for source in node.inputs
+    }
+    names = sorted(numbered, key=lambda name: (len(name), name)) or [
+        name
+        for name, node in variables.items()
+        if name in operands and "__lr_mult__" not in node.attrs
+        if role_from_name(name) == "weight" and not name.endswith("weight")
+    ]
+    for node in nodes:
+        if node.kind == "embedding":
+            for source in upstream(node.inputs[:1]):
+                source.attrs = {**source.attrs, "input_dim": node.attrs["input_dim"]}
+    if not names:
+        raise MxinitError("the symbol has no input")
+    return [variables[name] for name in names]
+
+
+def load_params(block: gluon.Block, path: Path) -> None:
+    """Load a file from `export`, `save_checkpoint` or `save_parameters` into `block`."""
+    path.stat()  # a missing file gets the system's message, not MXNet's
+    settings = {"ignore_extra": True, "cast_dtype": True, "dtype_source": "saved"}
+    try:
+        by_name = isinstance(block, gluon.SymbolBlock)
+        (block.collect_params().load if by_name else block.load_parameters)(str(path), **settings)
+    except (mx.MXNetError, AssertionError, AttributeError, TypeError, ValueError) as error:
+        raise MxinitError(f"{path} does not hold this model's parameters: {cause(error)}") from None
+
+
+def load_batch(path: Path) -> np.ndarray:
+    """The numbers in a .npy file. Nothing is ever unpickled."""
+    with located(str(path)):
+        try:
+            batch = np.lib.format.open_memmap(path, mode="r")
+        except ValueError as error:
+            raise MxinitError(f"not a .npy file of plain numbers: {cause(error)}") from None
+        if batch.dtype.kind not in "biuf":
+            raise MxinitError(f"holds {batch.dtype}, not real numbers")
+        _check_shape(batch.shape)
+        if not np.isfinite(batch).all():
+            raise MxinitError("holds NaN or infinity")
+    return np.array(batch)
+
+
+def random_batch(shape: Sequence[int], like: Node | None, seed: int) -> np.ndarray:
+    """Standard normal values, or token numbers for an input that an Embedding reads."""
+    _check_shape(shape)
+    stream = np.random.RandomState(seed)
+    tokens = int(like.number("input_dim", 0)) if like else 0
+    return stream.randint(tokens, size=shape) if tokens else stream.standard_normal(shape)
+
+
+def _check_shape(shape: Sequence[int]) -> None:
+    if not shape or min(shape) < 1:
+        raise MxinitError(f"a batch of shape {tuple(shape)} is empty")
+    if np.prod(shape, dtype=object) > MAX_BATCH_VALUES:
+        raise MxinitError(f"a batch of shape {tuple(shape)} is over the limit of 2^28 values")

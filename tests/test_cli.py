@@ -1,0 +1,159 @@
+import json
+import pickle
+
+import mxinit
+from mxinit import cli
+
+import mxnet as mx
+import numpy as np
+import pytest
+from mxnet import gluon
+
+from examples import deep_nets
+from tests import nets
+from tests.helpers import export, imported, python, small_cnn, small_symbol
+
+MODEL = "net-symbol.json"
+
+
+@pytest.fixture
+def run(capsys, tmp_path, monkeypatch):
+    """Run the command in a folder that holds an exported 30-layer net and a batch."""
+    monkeypatch.chdir(tmp_path)
+    net = mxinit.MLP([64] * 30, 10)
+    net.initialize()
+    export(net, mx.nd.array(deep_nets.BATCH), tmp_path)
+    np.save("batch.npy", deep_nets.BATCH)
+
+    def command(*arguments):
+        try:
+            code = cli.main(["check", *arguments])
+        except SystemExit as stop:
+            code = stop.code
+        return (code, *capsys.readouterr())
+
+    yield command
+    mx.npx.reset_np()
+
+
+def test_explains_a_30_layer_net_and_writes_the_config_that_trains_it(run, tmp_path):
+    code, out, _ = run(MODEL, "--data", "batch.npy", "--suggest", "init.json", "--plot", "a.png")
+    assert code == 1 and "vanishing_signal" in out
+    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+    assert run(MODEL, "--data", "batch.npy", "--init", "init.json")[0] == 0
+    assert deep_nets.train(imported(MODEL, "net-0000.params"), steps=200) < 0.2
+    for net in (imported(MODEL), mxinit.MLP([64] * 30, 10)):
+        mxinit.initialize(net, mxinit.load("init.json"), deep_nets.BATCH, seed=0)
+        assert deep_nets.train(net, steps=200) > 0.9
+
+
+def test_json_and_saved_parameters(run):
+    code, out, _ = run(MODEL, "--params", "net-0000.params", "--data", "batch.npy", "--json")
+    result = json.loads(out)
+    expected = mxinit.record(imported(MODEL, "net-0000.params"), deep_nets.BATCH)
+    assert (code, result["ok"]) == (1, False)
+    assert [layer["std"] for layer in result["layers"]] == [layer.std for layer in expected.layers]
+
+
+def test_a_zoo_model(run, tmp_path):
+    (tmp_path / "init.json").write_text("mxinit.kaiming")
+    assert run("ResNet18_v1", "--shape", "4x3x32x32", "--init", "init.json")[0] == 0
+
+
+def test_a_module_checkpoint_with_a_loss_layer(run):
+    small_symbol().save("fit-symbol.json")
+    assert run("fit-symbol.json", "--shape", "(16, 20)")[0] == 0
+
+
+def test_tokens_for_an_embedding(run, tmp_path):
+    net = nets.Transformer()
+    mxinit.initialize(net, mxinit.Normal(0.1), nets.tokens())
+    export(net, nets.tokens(), tmp_path)
+    code, out, _ = run(MODEL, "--shape", "16,6", "--params", "net-0000.params", "--json")
+    assert code == 0 and json.loads(out)["layers"][0]["signal"] > 0.08
+
+
+def test_several_inputs(run):
+    a, b = (mx.sym.FullyConnected(mx.sym.var(name), num_hidden=8) for name in ("left", "right"))
+    mx.sym.FullyConnected(a + b, num_hidden=2).save("two.json")
+    assert "left, right" in run("two.json", "--shape", "8,4")[2]
+    assert run("two.json", "--shape", "8,4", "--shape", "8,5")[0] == 0
+
+
+@pytest.mark.parametrize("form", ["numpy mode", "float64", "lstm"])
+def test_other_exports(run, tmp_path, form):
+    x = mx.nd.array(deep_nets.BATCH, dtype="float64" if form == "float64" else "float32")
+    if form == "numpy mode":
+        mx.npx.set_np()
+        net, x = small_cnn(), x.as_np_ndarray()
+    elif form == "float64":
+        net = mxinit.MLP([16], 4, dtype="float64")
+    else:
+        net, x = deep_nets.chain(gluon.rnn.LSTM(32, layout="NTC"), gluon.nn.Dense(4)), x[:, 0]
+    net.initialize()
+    export(net, x, tmp_path)
+    np.save("batch.npy", x.asnumpy())
+    mx.npx.reset_np()
+    for extra in ([], ["--params", "net-0000.params"]):
+        code, _, error = run(MODEL, "--data", "batch.npy", "--suggest", "fix.json", *extra)
+        assert (code, error) == (0, "")
+
+
+class Trap:
+    def __reduce__(self):
+        return open, ("sprung", "w")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["missing-symbol.json", "--shape", "2,2"], "No such file"),
+        (["resnet18", "--shape", "2,2"], "Did you mean 'resnet18_v"),
+        (["net-0000.params", "--shape", "2,2"], "not the JSON of an exported"),
+        (["list.json", "--shape", "2,2"], "no nodes and heads"),
+        (["empty.json", "--shape", "2,2"], "cannot load this symbol"),
+        ([MODEL], "give --data or --shape"),
+        ([MODEL, "--shape", "two"], "not a shape"),
+        ([MODEL, "--shape", "1,64"], "at least 2 samples"),
+        ([MODEL, "--shape", "99999,99999"], "over the limit"),
+        ([MODEL, "--shape", "4,9", "--params", "net-0000.params"], "data of shape (4, 9)"),
+        ([MODEL, "--shape", "4,9", "--params", "batch.npy"], "does not hold this model's"),
+        ([MODEL, "--shape", "4,9", "--init", "list.json"], "list.json: expected an initializer"),
+        ([MODEL, "--data", "objects.npy"], "not a .npy file of plain numbers"),
+        ([MODEL, "--data", "pickled.npy"], "not a .npy file of plain numbers"),
+        ([MODEL, "--data", "nan.npy"], "NaN or infinity"),
+        ([MODEL, "--data", "batch.npy", "--suggest", f"./{MODEL}"], "would overwrite"),
+        ([MODEL, "--data", "batch.npy", "--suggest", "link.json"], "would overwrite"),
+        ([MODEL, "--data", "batch.npy", "--suggest", "net-0000.params"], "would overwrite"),
+        ([MODEL, "--data", "batch.npy", "--plot", "a.txt"], "must end in .png"),
+        ([MODEL, "--data", "batch.npy", "--plot", "nowhere/a.png"], "folder does not exist"),
+    ],
+)
+def test_bad_input_is_one_line_and_changes_no_file(run, tmp_path, arguments, message):
+    (tmp_path / "list.json").write_text("[]")
+    (tmp_path / "empty.json").write_text('{"nodes": [], "heads": [[0, 0, 0]]}')
+    (tmp_path / "pickled.npy").write_bytes(pickle.dumps(Trap()))
+    (tmp_path / "link.json").symlink_to("batch.npy")
+    np.save("objects.npy", np.array([Trap()]))
+    np.save("nan.npy", np.full((2, 2), np.nan))
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    code, out, error = run(*arguments)
+    assert (code, out, error.count("\n")) == (2, "", 1) and message in error
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_an_interrupt_leaves_no_half_written_file(run, tmp_path, monkeypatch):
+    def half_save(figure, path):
+        path.write_bytes(b"half")
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(mxinit.plot.Figure, "savefig", half_save)
+    (tmp_path / "a.png").write_bytes(b"earlier")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    assert run(MODEL, "--data", "batch.npy", "--plot", "a.png", "--suggest", "b.json")[0] == 130
+    assert cli.main(["reproduce", "--out", ".", "variance"]) == 130
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_version():
+    assert python("-m", "mxinit", "--version") == f"mxinit {mxinit.__version__}\n"
