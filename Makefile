@@ -19,12 +19,16 @@ lint: $(VENV)/.lint
 benchmark: $(VENV)/.test $(VENV)/.torch
 	$(BIN)/python -m benchmarks
 
+sweep: $(VENV)/.test $(VENV)/.sweep
+	$(BIN)/python -m pip install --quiet --no-deps gluoncv==0.10.5.post0
+	$(BIN)/python -m benchmarks.sweep
+
 $(VENV)/.base: setup.cfg
 	python="$(or $(PYTHON),$$(sh scripts/find-python))" && "$$python" -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --editable .
 	$(BIN)/python -c "import mxinit"
 	touch $@
 
-$(VENV)/.test $(VENV)/.lint $(VENV)/.torch: $(VENV)/.%: $(VENV)/.base
+$(VENV)/.test $(VENV)/.lint $(VENV)/.torch $(VENV)/.sweep: $(VENV)/.%: $(VENV)/.base
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	touch $@

@@ -1,0 +1,35 @@
+"""Run the speed, memory and sampler-quality benchmarks, or the named sections of them."""
+
+import argparse
+import os
+
+from tabulate import tabulate
+from tqdm import tqdm
+
+from benchmarks import quality, speed
+
+SECTIONS = {
+    section.__name__: section
+    for section in (
+        speed.fills,
+        speed.models,
+        speed.recording,
+        speed.footprint,
+        speed.scaling,
+        speed.experiment,
+        quality.quality,
+    )
+}
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+parser.add_argument("sections", nargs="*", help=", ".join(SECTIONS))
+names = parser.parse_args().sections or list(SECTIONS)
+if set(names) - set(SECTIONS):
+    parser.error(f"the sections are {', '.join(SECTIONS)}")
+os.environ["MXNET_SUBGRAPH_VERBOSE"] = "0"
+rows = [
+    [work, result, target, {True: "yes", False: "no", None: ""}[met]]
+    for name in tqdm(names, leave=False)
+    for work, result, target, met in SECTIONS[name]()
+]
+print(tabulate(rows, ["Work", "Result", "Target", "Met"], "github"))

@@ -1,0 +1,176 @@
+"""Time and memory. Each section yields rows of (work, result, target, whether it is met)."""
+
+import subprocess
+import sys
+from functools import partial
+
+import mxinit
+from mxinit.experiments.flower import descend, flower
+from mxinit.experiments.training import published_net
+
+import mxnet as mx
+import numpy as np
+from mxnet import gluon
+from mxnet.gluon import nn
+from mxnet.gluon.model_zoo import vision
+
+from benchmarks.timing import medians, ms
+
+WEIGHT = mx.init.InitDesc("layer_weight")
+
+
+def fills():
+    try:
+        import torch
+    except ImportError:
+        torch = None
+        yield "PyTorch", "not installed: pip install '.[torch]'", "", None
+    cases = [
+        ("Normal", 4096, mxinit.Normal(), mx.init.Normal(), "normal_", 10, 1.5),
+        ("Uniform", 4096, mxinit.Uniform(), mx.init.Uniform(), "uniform_", 4, 2),
+        ("Truncated normal", 4096, mxinit.TruncatedNormal(1), None, "trunc_normal_", None, 8),
+        ("Orthogonal", 2048, mxinit.Orthogonal(), mx.init.Orthogonal(), "orthogonal_", 8, 1),
+    ]
+    for name, side, ours, stock, theirs, *targets in cases:
+        array, buffer = mx.nd.zeros((side, side)), np.empty((side, side), "float32")
+        work = {"mxinit": partial(ours, WEIGHT, array), "fill": partial(buffer.fill, 1)}
+        if stock:
+            work["stock"] = partial(stock, WEIGHT, array)
+        if torch:
+            work["PyTorch"] = partial(getattr(torch.nn.init, theirs), torch.empty(side, side))
+        took = medians(work, 5 if name == "Orthogonal" else 15)
+        yield (
+            f"{name}, {side}×{side}",
+            f"{ms(took['mxinit'])} (plain fill {ms(took['fill'])})",
+            "",
+            None,
+        )
+        for rival, target in zip(("stock", "PyTorch"), targets):
+            if rival in took:
+                ratio = took[rival] / took["mxinit"]
+                result = f"{ratio:.2f}× as fast ({ms(took[rival])})"
+                yield f"… against {rival}", result, f"≥ {target}×", ratio >= target
+
+
+def slowdown(work, ours, baseline, name, limit, rounds):
+    took = medians({"ours": ours, "baseline": baseline}, rounds)
+    ratio = took["ours"] / took["baseline"]
+    result = f"{ratio:.2f}× {name} ({ms(took['ours'])}, {ms(took['baseline'])})"
+    return work, result, f"≤ {limit}×", ratio <= limit
+
+
+def stack(depth, width=16):
+    net = nn.HybridSequential()
+    net.add(*(nn.Dense(width, "relu", in_units=width) for _ in range(depth)))
+    net.initialize(mxinit.Kaiming())
+    return net
+
+
+def models():
+    resnet = vision.resnet50_v1()
+    mxinit.initialize(resnet, mxinit.Constant(0), mx.nd.zeros((1, 3, 32, 32)))
+    again = partial(partial, resnet.initialize, force_reinit=True)
+    work = "net.initialize, ResNet-50, Gaussian"
+    yield slowdown(work, again(mxinit.Kaiming()), again(mx.init.Zero()), "Zero()", 1.3, 21)
+    again = partial(partial, stack(200).initialize, force_reinit=True)
+    work = "net.initialize, 200 layers of 16×16"
+    yield slowdown(work, again(mxinit.Normal()), again(mx.init.Normal()), "stock", 1.3, 41)
+
+
+def training_step(net, x):
+    net.initialize(mxinit.Kaiming(), force_reinit=True)
+    net.hybridize(static_alloc=True)
+    trainer = gluon.Trainer(net.collect_params(), "sgd", {"learning_rate": 1e-4, "momentum": 0.9})
+    loss, label = gluon.loss.SoftmaxCrossEntropyLoss(), mx.nd.zeros(len(x))
+
+    def step():
+        with mx.autograd.record():
+            error = loss(net(x), label)
+        error.backward()
+        trainer.step(len(x))
+        error.wait_to_read()
+
+    return step
+
+
+def recording():
+    for side in (224, 32):
+        net, x = vision.resnet18_v1(), mx.nd.random.normal(shape=(32, 3, side, side))
+        step, work = training_step(net, x), f"record, ResNet-18, batch 32 of {side}×{side}"
+        yield slowdown(work, partial(mxinit.record, net, x), step, "a training step", 3, 5)
+
+    def train(recorder):
+        for _ in range(100):
+            if recorder:
+                recorder.observe(x)
+            step()
+
+    watched = partial(train, mxinit.ActivationRecorder(net, every=100))
+    work = "ActivationRecorder(every=100), that net at 32×32"
+    yield slowdown(work, watched, partial(train, None), "without", 1.05, 3)
+
+
+def in_fresh_process(code):
+    return float(subprocess.check_output([sys.executable, "-c", code]))
+
+
+def footprint():
+    for init, dtype in (("Normal()", "float32"), ("TruncatedNormal()", "float16")):
+        extra = in_fresh_process(f"""
+import mxinit, mxnet as mx, numpy as np, re
+peak = lambda: int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) / 1024
+array = mx.nd.ones((1024, 2**20 // np.dtype("{dtype}").itemsize), dtype="{dtype}")
+array.wait_to_read()
+before = peak()
+mxinit.{init}(mx.init.InitDesc("weight"), array)
+print(peak() - before)""")
+        yield (
+            f"Memory beyond a 1 GB {dtype} tensor, {init}",
+            f"{extra:.0f} MB",
+            "≤ 64 MB",
+            extra <= 64,
+        )
+    code = """
+import numpy, time; vars(numpy).setdefault("bool", bool)
+import mxnet
+start = time.perf_counter()
+import mxinit
+print(time.perf_counter() - start)"""
+    took = np.median([in_fresh_process(code) for _ in range(5)])
+    yield "import mxinit, after import mxnet", ms(took), "≤ 100 ms", took <= 0.1
+
+
+def scaling():
+    small, large = (mx.nd.zeros((4096, 2048 * n)) for n in (1, 10))
+    fill = partial(partial, mxinit.Normal(), WEIGHT)
+    yield slowdown("Normal, 10× the size", fill(large), fill(small), "the time", 15, 7)
+    x, nets = mx.nd.random.normal(shape=(128, 64)), [stack(depth, 64) for depth in (100, 10)]
+    calls = {
+        "initialize": lambda net: mxinit.initialize(net, mxinit.Kaiming(), force=True),
+        **{
+            name: lambda net, name=name: getattr(mxinit, name)(net, x)
+            for name in ("record", "diagnose", "calibrate", "suggest")
+        },
+    }
+    for name, call in calls.items():
+        deep, shallow = (partial(call, net) for net in nets)
+        yield slowdown(f"{name}, 100 layers against 10", deep, shallow, "the time", 15, 7)
+
+
+def experiment():
+    points, classes, draws = flower()
+
+    def in_numpy():
+        (w1, w2), b1, b2 = (w / w.shape[1] ** 0.5 for w in draws), np.zeros(4), np.zeros(1)
+        for _ in range(10_000):
+            hidden = np.tanh(points @ w1.T + b1)
+            error = (1 / (1 + np.exp(-(hidden @ w2.T + b2))) - classes[:, None]) / len(points)
+            below = error @ w2 * (1 - hidden**2)
+            w2, b2 = w2 - 0.001 * error.T @ hidden, b2 - 0.001 * error.sum(axis=0)
+            w1, b1 = w1 - 0.001 * below.T @ points, b1 - 0.001 * below.sum(axis=0)
+
+    def in_mxnet():
+        for derivative in ("reference", "exact"):
+            descend(published_net("xavier", derivative), 0.001, 5000, 1000, lambda steps: None)
+
+    yield slowdown("10,000 steps of the flower experiment", in_mxnet, in_numpy, "NumPy", 3, 5)
