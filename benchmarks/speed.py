@@ -1,5 +1,6 @@
 """Time and memory. Each section yields rows of (work, result, target, whether it is met)."""
 
+import os
 import subprocess
 import sys
 from functools import partial
@@ -111,7 +112,8 @@ def recording():
 
 
 def in_fresh_process(code):
-    return float(subprocess.check_output([sys.executable, "-c", code]))
+    env = {**os.environ, "PYTHONDONTWRITEBYTECODE": ""}  # an installed package has its bytecode
+    return float(subprocess.check_output([sys.executable, "-c", code], env=env))
 
 
 def footprint():

@@ -70,8 +70,9 @@ class Distribution:
             elif bounded:
                 _truncated_normal(values, bits, self.cut)
             else:
-                _normal(values, bits)
-            values *= self.scale
+                _normal(values, bits, self.scale)
+            if bounded:
+                values *= self.scale
             if self.mean:
                 values += self.mean
             if bounds and (values.min() < bounds[0] or values.max() > bounds[1]):
@@ -145,6 +146,13 @@ def _generator(key: bytes) -> np.random.SFC64:
     return _per_thread.bits
 
 
+def _scratch(dtype: np.dtype) -> np.ndarray:
+    """Two half blocks that this thread keeps, since fresh ones would page-fault every time."""
+    if not hasattr(_per_thread, "scratch"):
+        _per_thread.scratch = np.empty((2, BLOCK // 2))
+    return _per_thread.scratch.view(dtype)
+
+
 def _words(bits: np.random.SFC64, count: int, size: int) -> np.ndarray:
     """`count` random signed integers of `size` bytes."""
     return bits.random_raw(-(-count * size // 8)).view(_SIGNED[size])[:count]
@@ -155,23 +163,24 @@ def _uniform(out: np.ndarray, bits: np.random.SFC64) -> None:
     out *= 2.0 ** (1 - 8 * out.itemsize)
 
 
-def _normal(out: np.ndarray, bits: np.random.SFC64) -> None:
+def _normal(out: np.ndarray, bits: np.random.SFC64, scale: float = 1.0) -> None:
     """Box-Muller: unlike NumPy's ziggurat, every step of it is a SIMD loop."""
     pairs, unit = (out.size + 1) // 2, 2.0 ** (-8 * out.itemsize)
     words = _words(bits, 2 * pairs, out.itemsize)
-    radius = words[:pairs].view(_UNSIGNED[out.itemsize]).astype(out.dtype)
+    # Apart from `out`: NumPy drops SIMD when an input so much as touches the output.
+    radius, angle = _scratch(out.dtype)[:, :pairs]
+    radius[:] = words[:pairs].view(_UNSIGNED[out.itemsize])
     radius += 0.5
     radius *= unit
     np.log(radius, out=radius)
     radius *= -2.0
     np.sqrt(radius, out=radius)
-    angle, rest = out[:pairs], out[pairs:]
+    radius *= scale
     angle[:] = words[pairs:]
     angle *= 2 * math.pi * unit
-    np.sin(angle[: rest.size], out=rest)
-    np.cos(angle, out=angle)
-    angle *= radius
-    rest *= radius[: rest.size]
+    for wave, half in ((np.cos, out[:pairs]), (np.sin, out[pairs:])):
+        wave(angle[: half.size], out=half)
+        half *= radius[: half.size]
 
 
 def _truncated_normal(out: np.ndarray, bits: np.random.SFC64, cut: float) -> None:

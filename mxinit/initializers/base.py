@@ -14,7 +14,7 @@ import numpy as np
 from mxnet.ndarray import NDArray
 
 from ..errors import MxinitError
-from ..model.arrays import draw_key, fill_in_place
+from ..model.arrays import fill_in_place, request_key, set_all
 from ..model.description import ROLE_VALUES, Param, role_from_name
 
 _register = mx.registry.get_register_func(mx.init.Initializer, "initializer")
@@ -69,14 +69,13 @@ class Initializer(mx.init.Initializer):
 
     def __call__(self, desc: str, arr: NDArray) -> None:
         """Fill `arr` as a whole-model initializer: its own initializer wins, then its role."""
-        attrs = getattr(desc, "attrs", {})
-        own_init = attrs.get("__init__") or None
-        in_gluon = own_init is self
-        if in_gluon:
-            # Gluon passes us as the parameter's own initializer when it has none, so only the
-            # calling Parameter can say whether we really are.
-            caller = sys._getframe(1).f_locals.get("self")
-            own_init = self if getattr(caller, "init", None) is self else None
+        own_init = getattr(desc, "attrs", {}).get("__init__") or None
+        caller = sys._getframe(1).f_locals.get("self")
+        in_gluon = isinstance(caller, mx.gluon.Parameter)
+        # Gluon passes us as a parameter's own initializer when it has none, so only the calling
+        # Parameter can say whether we really are.
+        if own_init is self and getattr(caller, "init", None) is not self:
+            own_init = None
         role = role_from_name(desc, in_gluon, own_init)
         param = Param(str(desc), arr.shape, np.dtype(arr.dtype), role, own_init=own_init)
         self._fill_model_param(param, arr, in_gluon)
@@ -84,7 +83,12 @@ class Initializer(mx.init.Initializer):
             logging.info("Initialized %s as %s: %s", desc, own_init or role, self._describe(arr))
 
     def _fill_model_param(self, param: Param, arr: NDArray, in_gluon: bool) -> None:
-        if param.own_init is not None:
+        # Most of a net's parameters have one of these two, and MXNet's way to them is slow.
+        if in_gluon and param.own_init == "zeros":
+            pass  # Gluon has just allocated it as zeros
+        elif param.own_init == "ones":
+            set_all(arr, 1)
+        elif param.own_init is not None:
             desc = mx.init.InitDesc(param.name, global_init=self)
             mx.init.create(param.own_init)._init_weight(desc, arr)
         elif param.role == "weight":
@@ -92,15 +96,15 @@ class Initializer(mx.init.Initializer):
         elif param.role == "input":
             refuse_input(param)
         else:
-            fill_in_place(arr, lambda out: out.fill(ROLE_VALUES[param.role]))
+            set_all(arr, ROLE_VALUES[param.role])
 
     def _init_weight(self, name: str, arr: NDArray) -> None:
         self._fill_array(Param(str(name), arr.shape, np.dtype(arr.dtype)), arr)
 
     def _fill_array(self, param: Param, arr: NDArray) -> None:
         self.check(param)
-        key = draw_key() if self.random else b""
-        fill_in_place(arr, lambda out: self.fill(out, param, key))
+        read_key = request_key() if self.random else bytes
+        fill_in_place(arr, lambda out: self.fill(out, param, read_key()))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, type(self)) and self.dumps() == other.dumps()

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import threading
 from collections.abc import Callable
+from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,6 +13,10 @@ import mxnet as mx
 import numpy as np
 from mxnet.base import _LIB, check_call
 from mxnet.ndarray import NDArray
+from mxnet.ndarray.register import _imperative_invoke as invoke
+
+_KEY_DRAW = {"low": 0, "high": 2**62, "shape": 1, "dtype": "int64"}
+_per_thread = threading.local()
 
 
 def to_mxnet(values: np.ndarray, ctx: mx.Context | None = None) -> NDArray:
@@ -65,10 +71,39 @@ def _host_view(array: NDArray) -> np.ndarray:
     return np.asarray(owner)
 
 
-def draw_key() -> bytes:
-    """A sampling key from MXNet's generator, so that it follows `mx.random.seed`."""
-    drawn = mx.nd.random.randint(0, 2**62, shape=(1,), dtype="int64", ctx=mx.cpu())
-    return drawn.asnumpy().tobytes()
+def request_key() -> Callable[[], bytes]:
+    """Ask MXNet's generator for a sampling key, so that values follow `mx.random.seed`.
+
+    Returns the means to read it, before the next request. Reading late saves a wait on the engine.
+    """
+    # `mx.nd.random.randint(...).asnumpy()`, less the Python that would dominate a small fill.
+    if not hasattr(_per_thread, "key"):
+        _per_thread.key = mx.nd.empty((1,), mx.cpu(), "int64")
+    drawn = _per_thread.key
+    invoke(op_handle("_random_randint"), (), _KEY_DRAW, _KEY_DRAW.values(), drawn, False, False)
+
+    def read() -> bytes:
+        key = ctypes.create_string_buffer(8)
+        check_call(_LIB.MXNDArraySyncCopyToCPU(drawn.handle, key, ctypes.c_size_t(1)))
+        return key.raw
+
+    return read
+
+
+def set_all(array: NDArray, value: float) -> None:
+    """`array[:] = value`, at a third of the cost."""
+    if array.stype == "default":
+        invoke(op_handle("_set_value"), (), ["src"], [value], array, False, False)
+    else:
+        array[:] = value
+
+
+@cache
+def op_handle(name: str) -> int | None:
+    """The address by which MXNet's C API knows an operator."""
+    handle = ctypes.c_void_p()
+    check_call(_LIB.NNGetOpHandle(name.encode(), ctypes.byref(handle)))
+    return handle.value
 
 
 def leaves(nested: Any) -> list[Any]:

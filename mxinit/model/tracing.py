@@ -20,14 +20,13 @@ import numpy as np
 from mxnet.base import _LIB, _is_np_op, check_call
 from mxnet.ndarray import NDArray, register
 
-from .arrays import classic, in_this_mode, to_mxnet
+from .arrays import classic, in_this_mode, invoke, op_handle, to_mxnet
 from .graph import Node
 
 Operator = Callable[[list[NDArray]], list[NDArray]]
 # Called for each operator, with its inputs and the means to run it. Returns the outputs.
 Visitor = Callable[[Node, list[NDArray], Operator], list[NDArray]]
 
-_invoke = register._imperative_invoke
 _one_trace_at_a_time = threading.RLock()
 
 
@@ -137,7 +136,7 @@ class Tracer:
         in_place = bool(inputs) and out is inputs[0] and mx.autograd.is_recording()
         in_place = in_place and is_recorded(out)
         if threading.get_ident() != self._thread or (out is not None and not in_place):
-            return _invoke(handle, inputs, keys, values, out, is_np, as_list)
+            return invoke(handle, inputs, keys, values, out, is_np, as_list)
         outputs = self.call(_op_name(handle), dict(zip(keys, map(str, values))), list(inputs))
         outputs = [self._as_class(output, is_np) for output in outputs]
         if in_place:
@@ -156,8 +155,8 @@ class Tracer:
             return lambda inputs: [self._draw(op, attrs, inputs)]
         attrs = without_noise(op, attrs)
         keys, values = list(attrs), list(attrs.values())
-        handle, is_np = _op_handle(op), _is_np_op(op)
-        return lambda inputs: _invoke(handle, inputs, keys, values, None, is_np, True)
+        handle, is_np = op_handle(op), _is_np_op(op)
+        return lambda inputs: invoke(handle, inputs, keys, values, None, is_np, True)
 
     def _draw(self, op: str, attrs: dict[str, str], inputs: list[NDArray]) -> NDArray:
         """Noise from a private generator: MXNet's cannot be put back once it has advanced."""
@@ -207,10 +206,3 @@ def _op_name(handle: int) -> str:
     name = ctypes.c_char_p()
     check_call(_LIB.MXSymbolGetAtomicSymbolName(ctypes.c_void_p(handle), ctypes.byref(name)))
     return (name.value or b"").decode()
-
-
-@cache
-def _op_handle(name: str) -> int | None:
-    handle = ctypes.c_void_p()
-    check_call(_LIB.NNGetOpHandle(name.encode(), ctypes.byref(handle)))
-    return handle.value

@@ -12,7 +12,7 @@ from ..initializers.base import Initializer, refuse_input
 from ..initializers.config import as_initializer
 from ..initializers.constant import Constant
 from ..initializers.distributions import Uniform
-from ..model.arrays import draw_key, to_mxnet
+from ..model.arrays import request_key, to_mxnet
 from ..model.description import ROLE_VALUES, Param
 from ..sampling import subkey
 
@@ -49,7 +49,7 @@ class Assignment:
             self._fill_by_foreign(out, caller)
             return
         drawn = seed is None and self.init.random
-        key = draw_key() if drawn else subkey(str(seed).encode(), self.param.path)
+        key = request_key()() if drawn else subkey(str(seed).encode(), self.param.path)
         with located(self.origin):
             self.init.fill(out, self.param, key)
 

@@ -11,7 +11,7 @@ from mxnet.ndarray import NDArray
 
 from ..errors import MxinitError, integer
 from ..initializers.base import Initializer
-from ..model.arrays import fill_in_place
+from ..model.arrays import fill_in_place, set_all
 from ..model.base import Model
 from ..model.description import Layer, Param
 from .assignment import Assignment
@@ -80,7 +80,7 @@ class BoundScheme(Initializer, register=False):
         elif layer and getattr(first.init, "needs_weight_shape", False) and self._unsized(layer):
             # Gluon fills a bias at once, even while the size of its weight is unknown.
             self._waiting[layer.weight] = param.name
-            return fill_in_place(arr, lambda out: out.fill(0))
+            return set_all(arr, 0)
         fill_in_place(arr, lambda out: self.fill_parts(out, param.name))
         if param.name in self._waiting:
             self._fill_late(self._waiting.pop(param.name))
