@@ -7,11 +7,12 @@ used: NumPy keeps those stable between versions, but not its distribution method
 
 from __future__ import annotations
 
+import _thread
 import hashlib
 import math
 import os
-import threading
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,7 +22,6 @@ BLOCK = 1 << 17
 
 _SIGNED = {4: np.int32, 8: np.int64}
 _UNSIGNED = {4: np.uint32, 8: np.uint64}
-_per_thread = threading.local()
 
 
 def subkey(key: bytes, label: object) -> bytes:
@@ -64,13 +64,18 @@ class Distribution:
         def fill_block(number: int) -> None:
             block = flat[number * BLOCK : (number + 1) * BLOCK]
             values = np.empty(block.size, np.float32) if block.itemsize == 2 else block
-            bits = _generator(subkey(key, number))
+            try:
+                sampler = _idle_samplers.pop()
+            except IndexError:
+                sampler = _Sampler()
+            sampler.seed(subkey(key, number))
             if self.uniform:
-                _uniform(values, bits)
+                sampler.uniform(values)
             elif bounded:
-                _truncated_normal(values, bits, self.cut)
+                sampler.truncated_normal(values, self.cut)
             else:
-                _normal(values, bits, self.scale)
+                sampler.normal(values, self.scale)
+            _idle_samplers.append(sampler)
             if bounded:
                 values *= self.scale
             if self.mean:
@@ -109,99 +114,94 @@ def in_parallel(work: Callable[[int], None], count: int) -> None:
     pending = iter(range(count))
     failures: list[BaseException] = []
 
-    def drain() -> None:
-        try:
-            for number in pending:
-                if failures:
-                    return
-                work(number)
-        except BaseException as failure:
-            failures.append(failure)
+    def drain(busy: _thread.LockType) -> None:
+        with busy:
+            try:
+                for number in pending:
+                    if failures:
+                        return
+                    work(number)
+            except BaseException as failure:
+                failures.append(failure)
 
-    helpers = []
-    for _ in range(min(thread_count(), count) - 1 if count > 1 else 0):
-        helper = threading.Thread(target=drain)
-        try:
-            helper.start()
-        except RuntimeError:  # Python 3.12 starts no thread at exit
-            break
-        helpers.append(helper)
-    drain()
-    for helper in helpers:
-        helper.join()
+    locks = [_thread.allocate_lock() for _ in range(min(thread_count(), count) if count > 1 else 1)]
+    # Thread.start would wait until the helper gets a core, which MXNet's engine may be holding.
+    with suppress(RuntimeError):  # Python 3.12 starts no thread at exit
+        for lock in locks[1:]:
+            _thread.start_new_thread(drain, (lock,))
+    drain(locks[0])
+    for lock in locks:
+        with lock:  # a helper that has not begun yet will find nothing to do
+            pass
     if failures:
         raise failures[0]
 
 
-def _generator(key: bytes) -> np.random.SFC64:
-    # Setting the state is ten times as fast as building a generator, which small tensors notice.
-    if not hasattr(_per_thread, "bits"):
-        _per_thread.bits = np.random.SFC64(0)
-    _per_thread.bits.state = {
-        "bit_generator": "SFC64",
-        "state": {"state": np.frombuffer(key, "<u8")},
-        "has_uint32": 0,
-        "uinteger": 0,
-    }
-    return _per_thread.bits
+class _Sampler:
+    """A generator and its scratch memory. Both are slow to make, so idle ones are kept."""
 
+    def __init__(self) -> None:
+        self._bits = np.random.SFC64(0)
+        self._scratch = np.empty((2, BLOCK // 2))
 
-def _scratch(dtype: np.dtype) -> np.ndarray:
-    """Two half blocks that this thread keeps, since fresh ones would page-fault every time."""
-    if not hasattr(_per_thread, "scratch"):
-        _per_thread.scratch = np.empty((2, BLOCK // 2))
-    return _per_thread.scratch.view(dtype)
+    def seed(self, key: bytes) -> None:
+        state = {"state": np.frombuffer(key, "<u8")}
+        self._bits.state = {
+            "bit_generator": "SFC64",
+            "state": state,
+            "has_uint32": 0,
+            "uinteger": 0,
+        }
 
+    def _words(self, count: int, size: int) -> np.ndarray:
+        """`count` random signed integers of `size` bytes."""
+        return self._bits.random_raw(-(-count * size // 8)).view(_SIGNED[size])[:count]
 
-def _words(bits: np.random.SFC64, count: int, size: int) -> np.ndarray:
-    """`count` random signed integers of `size` bytes."""
-    return bits.random_raw(-(-count * size // 8)).view(_SIGNED[size])[:count]
+    def uniform(self, out: np.ndarray) -> None:
+        out[:] = self._words(out.size, out.itemsize)
+        out *= 2.0 ** (1 - 8 * out.itemsize)
 
+    def normal(self, out: np.ndarray, scale: float = 1.0) -> None:
+        """Box-Muller: unlike NumPy's ziggurat, every step of it is a SIMD loop."""
+        pairs, unit = (out.size + 1) // 2, 2.0 ** (-8 * out.itemsize)
+        words = self._words(2 * pairs, out.itemsize)
+        # Apart from `out`: NumPy drops SIMD when an input so much as touches the output.
+        radius, angle = self._scratch.view(out.dtype)[:, :pairs]
+        radius[:] = words[:pairs].view(_UNSIGNED[out.itemsize])
+        radius += 0.5
+        radius *= unit
+        np.log(radius, out=radius)
+        radius *= -2.0
+        np.sqrt(radius, out=radius)
+        radius *= scale
+        angle[:] = words[pairs:]
+        angle *= 2 * math.pi * unit
+        for wave, half in ((np.cos, out[:pairs]), (np.sin, out[pairs:])):
+            wave(angle[: half.size], out=half)
+            half *= radius[: half.size]
 
-def _uniform(out: np.ndarray, bits: np.random.SFC64) -> None:
-    out[:] = _words(bits, out.size, out.itemsize)
-    out *= 2.0 ** (1 - 8 * out.itemsize)
+    def truncated_normal(self, out: np.ndarray, cut: float) -> None:
+        """Rejection sampling, from whichever proposal is accepted at least two times in three."""
+        rejected = np.flatnonzero(self._propose(out, cut))
+        while rejected.size:
+            retry = np.empty(rejected.size, out.dtype)
+            again = self._propose(retry, cut)
+            out[rejected] = retry
+            rejected = rejected[again]
 
-
-def _normal(out: np.ndarray, bits: np.random.SFC64, scale: float = 1.0) -> None:
-    """Box-Muller: unlike NumPy's ziggurat, every step of it is a SIMD loop."""
-    pairs, unit = (out.size + 1) // 2, 2.0 ** (-8 * out.itemsize)
-    words = _words(bits, 2 * pairs, out.itemsize)
-    # Apart from `out`: NumPy drops SIMD when an input so much as touches the output.
-    radius, angle = _scratch(out.dtype)[:, :pairs]
-    radius[:] = words[:pairs].view(_UNSIGNED[out.itemsize])
-    radius += 0.5
-    radius *= unit
-    np.log(radius, out=radius)
-    radius *= -2.0
-    np.sqrt(radius, out=radius)
-    radius *= scale
-    angle[:] = words[pairs:]
-    angle *= 2 * math.pi * unit
-    for wave, half in ((np.cos, out[:pairs]), (np.sin, out[pairs:])):
-        wave(angle[: half.size], out=half)
-        half *= radius[: half.size]
-
-
-def _truncated_normal(out: np.ndarray, bits: np.random.SFC64, cut: float) -> None:
-    """Rejection sampling, from whichever proposal is accepted at least two times in three."""
-
-    def propose(values: np.ndarray) -> np.ndarray:
+    def _propose(self, values: np.ndarray, cut: float) -> np.ndarray:
+        """Fill `values`, and say which of them to draw again."""
         if cut >= 1:
-            _normal(values, bits)
+            self.normal(values)
             return np.abs(values) > cut
         chance = np.empty_like(values)
-        _uniform(values, bits)
-        _uniform(chance, bits)
+        self.uniform(values)
+        self.uniform(chance)
         values *= cut
         return np.abs(chance) > np.exp(-(values**2) / 2)
 
-    rejected = np.flatnonzero(propose(out))
-    while rejected.size:
-        retry = np.empty(rejected.size, out.dtype)
-        again = propose(retry)
-        out[rejected] = retry
-        rejected = rejected[again]
+
+_idle_samplers: list[_Sampler] = []
 
 
 def orthogonal(rows: int, columns: int, dtype: np.dtype, key: bytes) -> np.ndarray:
