@@ -15,7 +15,7 @@ from mxnet import gluon
 from mxnet.gluon import nn
 from mxnet.gluon.model_zoo import vision
 
-from benchmarks.timing import medians, ms
+from benchmarks.timing import medians, ms, seconds
 
 WEIGHT = mx.init.InitDesc("layer_weight")
 
@@ -100,15 +100,16 @@ def recording():
         step, work = training_step(net, x), f"record, ResNet-18, batch 32 of {side}×{side}"
         yield slowdown(work, partial(mxinit.record, net, x), step, "a training step", 3, 5)
 
-    def train(recorder):
-        for _ in range(100):
-            if recorder:
-                recorder.observe(x)
-            step()
-
-    watched = partial(train, mxinit.ActivationRecorder(net, every=100))
+    # Two whole runs differ by more than 5% from noise alone, so one run is timed step by step.
+    # The step after a recording counts too, for what it loses to cold caches.
+    recorder, observing, stepping = mxinit.ActivationRecorder(net, every=100), [], []
+    for _ in range(500):
+        for call, times in ((partial(recorder.observe, x), observing), (step, stepping)):
+            times.append(seconds(call))
+    cost = sum(observing) + max(sum(stepping[::100]) - 5 * np.median(stepping), 0)
+    share = cost / (sum(observing) + sum(stepping) - cost)
     work = "ActivationRecorder(every=100), that net at 32×32"
-    yield slowdown(work, watched, partial(train, None), "without", 1.05, 3)
+    yield work, f"{share:.1%} of training time", "≤ 5%", share <= 0.05
 
 
 def in_fresh_process(code):

@@ -1,6 +1,7 @@
 """Run initialize, record, diagnose and suggest over other people's models.
 
-Arguments select models by a part of their name. Exits with 1 if a call fails or a suggestion is flagged.
+Arguments select models by a part of their name. Exits with 1 if a call fails, or if a model is
+flagged under its suggestion.
 """
 
 import sys
@@ -15,9 +16,11 @@ from mxnet.gluon.model_zoo import vision
 
 from tests.nets import QUICK_MODELS
 
-ZOO = """alexnet densenet121 inceptionv3 mobilenet1.0 mobilenetv2_1.0 resnet18_v1 resnet34_v1
-resnet50_v1 resnet101_v1 resnet152_v1 resnet18_v2 resnet50_v2 resnet152_v2 squeezenet1.0
-squeezenet1.1 vgg11 vgg16_bn""".split()
+ZOO = [
+    *("alexnet", "densenet121", "inceptionv3", "mobilenet1.0", "mobilenetv2_1.0"),
+    *("resnet18_v1", "resnet50_v1", "resnet152_v1", "resnet18_v2", "resnet50_v2"),
+    *("squeezenet1.0", "squeezenet1.1", "vgg11", "vgg16_bn"),
+]
 GLUONCV = {
     "ssd_300_vgg16_atrous_voc": 300,
     "ssd_512_mobilenet1.0_voc": 512,

@@ -10,14 +10,14 @@ from pathlib import Path
 
 import mxnet as mx
 
+from .analysis.diagnose import Diagnosis, diagnose
+from .analysis.suggest import suggest
 from .errors import MxinitError
 from .files import replacing
 from .initializers.config import load
 from .model.loading import load_batch, load_model, load_params, random_batch
 from .schemes.initialize import initialize
 from .schemes.scheme import Scheme
-from .analysis.diagnose import Diagnosis, diagnose
-from .analysis.suggest import suggest
 
 
 def check(

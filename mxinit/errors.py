@@ -8,7 +8,7 @@ import reprlib
 import sys
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 
 class MxinitError(ValueError):
@@ -51,7 +51,7 @@ def number(what: str, value: Any, least: float | None = None) -> float:
     """`value` as a finite float, no smaller than `least`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise MxinitError(f"{what} must be a number, not {reprlib.repr(value)}")
-    if not abs(value) <= sys.float_info.max:
+    if not -sys.float_info.max <= cast(float, value) <= sys.float_info.max:
         raise MxinitError(f"{what} must be finite, not {reprlib.repr(value)}")
     if least is not None and value < least:
         raise MxinitError(f"{what} must be at least {least:g}, not {value}")

@@ -100,7 +100,7 @@ def _histogram_columns(layers: Sequence[LayerStats]) -> Figure:
     for ax, kind in zip(axes[:, 0], kinds):
         places = [i + 1 for i, layer in enumerate(layers) if layer.kind == kind]
         chosen = [layers[place - 1] for place in places]
-        middles = np.convolve(places, [0.5, 0.5], "valid") if len(places) > 1 else []
+        middles = [(a + b) / 2 for a, b in zip(places, places[1:])]
         shares = np.sqrt([_shares(layer) for layer in chosen]).T
         mesh = ax.pcolormesh(
             [places[0] - 0.5, *middles, places[-1] + 0.5],
@@ -157,6 +157,7 @@ def report(result: Any) -> Figure:
     ax.plot(places, _positive([row.intended_std for row in rows]), "_", ms=10, label="intended")
     ax.plot(places, _positive([row.std for row in rows]), ".", label="measured")
     ax.set(xlabel="parameters that are not constant, in order", ylabel="std")
+    ax.xaxis.get_major_locator().set_params(integer=True)
     _log_scale(ax, [line.get_ydata() for line in ax.lines])
     ax.legend(frameon=False)
     return figure
@@ -183,8 +184,12 @@ def _positive(values: Any) -> np.ndarray:
 
 
 def _log_scale(ax: Any, series: list[np.ndarray]) -> None:
-    if any(np.isfinite(values).any() for values in series):
+    values = np.concatenate([[], *series])
+    if np.isfinite(values).any():
         ax.set_yscale("log")
+        low, high = np.nanmin(values), np.nanmax(values)
+        if high < 10 * low:  # or noise of a few percent would fill the plot
+            ax.set_ylim(low / 4, high * 4)
         ax.grid(axis="y", color="0.92")
     else:
         ax.text(0.5, 0.5, "all zero or not finite", ha="center", transform=ax.transAxes)

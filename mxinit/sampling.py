@@ -14,6 +14,7 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -145,7 +146,7 @@ class _Sampler:
         self._scratch = np.empty((2, BLOCK // 2))
 
     def seed(self, key: bytes) -> None:
-        state = {"state": np.frombuffer(key, "<u8")}
+        state: Any = {"state": np.frombuffer(key, "<u8")}
         self._bits.state = {
             "bit_generator": "SFC64",
             "state": state,

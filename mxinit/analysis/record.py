@@ -12,7 +12,7 @@ from mxnet.ndarray import NDArray
 
 from ..errors import MxinitError, cause, integer, number
 from ..model import open_model
-from ..model.arrays import arrays_in, classic, to_mxnet, as_numpy
+from ..model.arrays import arrays_in, as_numpy, classic, to_mxnet
 from ..model.base import Run
 from ..model.graph import WEIGHTED, Node
 from ..model.tracing import Operator, is_recorded

@@ -146,7 +146,7 @@ def _by_index(inits: dict[Any, Initializer], depth: int | None, role: Any = None
         if init != rest
         for selector in _runs(indices)
     ]
-    rules.sort(key=lambda rule: np.min(rule.index))
+    rules.sort(key=lambda rule: np.min(rule.selectors["index"]))
     if rest:
         first, last = groups[rest][0], groups[rest][-1]
         rules.append(Rule(rest, index=first if first == last else [first, last + 1]))

@@ -41,7 +41,7 @@ class MLP(HybridBlock):
         with self.name_scope():
             self.hidden = nn.HybridSequential(prefix="")
             self.hidden.add(*(dense(width, name) for width in hidden))
-            self.output = None if outputs is None else dense(outputs, "linear")
+            self.output: Any = None if outputs is None else dense(outputs, "linear")
 
     def hybrid_forward(self, F: Any, x: Any) -> Any:
         """The last layer's output."""

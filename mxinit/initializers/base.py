@@ -36,7 +36,7 @@ class Initializer(mx.init.Initializer):
             _register(cls, cls.registered_name)
 
     def __init__(self, **arguments: Any) -> None:
-        vars(self).update(arguments, _kwargs=arguments)
+        self.__dict__.update(arguments, _kwargs=arguments)
 
     def check(self, param: Param) -> None:
         """Raise if `param` cannot be filled. Its sizes may still be unknown."""
@@ -64,7 +64,7 @@ class Initializer(mx.init.Initializer):
         self, verbose: bool = False, print_func: Callable[[NDArray], str] | None = None
     ) -> Initializer:
         """Log each parameter at INFO level, with `print_func(array)` or else its RMS."""
-        vars(self)["_describe"] = (print_func or _root_mean_square) if verbose else None
+        self.__dict__["_describe"] = (print_func or _root_mean_square) if verbose else None
         return self
 
     def __call__(self, desc: str, arr: NDArray) -> None:
@@ -116,7 +116,7 @@ class Initializer(mx.init.Initializer):
         plain = json.loads(self.dumps())[1]
         return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in plain.items())})"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> str | tuple[Any, ...]:
         return partial(type(self), **self._kwargs), ()
 
     def __setattr__(self, name: str, value: Any = None) -> NoReturn:

@@ -11,7 +11,6 @@ from .base import Model
 from .gluon import GluonModel
 from .module import ModuleModel
 
-
 __all__ = ["GluonModel", "Model", "ModuleModel", "open_model"]
 
 

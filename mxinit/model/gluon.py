@@ -83,7 +83,7 @@ class GluonModel(Model):
 
     def _paths(self) -> dict[str, list[str]]:
         """Each parameter's paths, first the one that `save_parameters` writes."""
-        paths = defaultdict(list)
+        paths: dict[str, list[str]] = defaultdict(list)
         if isinstance(self._block, gluon.SymbolBlock):
             paths.update({name: [name] for name in self._params})
         for path, param in self._block._collect_params_with_prefix().items():

@@ -20,7 +20,7 @@ from mxnet.gluon.utils import shape_is_known
 from mxnet.ndarray import NDArray
 
 from .arrays import arrays_in, in_this_mode, leaves, map_arrays
-from .graph import WEIGHTED, Node, from_json
+from .graph import WEIGHTED, Node, from_json, to_json
 from .interpreter import interpret
 from .tracing import Tracer
 
@@ -73,7 +73,7 @@ def symbolic_graph(block: gluon.Block, data: Sequence[Any]) -> tuple[list[Node],
         for child in blocks:
             if isinstance(child, gluon.SymbolBlock):  # in NumPy mode, a call rewires its graph
                 variables, saved = child._cached_graph
-                child._cached_graph = variables, in_this_mode(mx.sym.load_json(saved.tojson()))
+                child._cached_graph = variables, in_this_mode(mx.sym.load_json(to_json(saved)))
         for name, param in params.items():
             param._var = variable(name=name, shape=param.shape)
         try:
@@ -83,7 +83,7 @@ def symbolic_graph(block: gluon.Block, data: Sequence[Any]) -> tuple[list[Node],
             shapes = inferred_shapes(symbol, known) if data else {}
         except Exception:  # user code may do anything when it meets a symbol
             return None
-    return from_json(json.loads(symbol.tojson()), params), shapes
+    return from_json(json.loads(to_json(symbol)), params), shapes
 
 
 def inferred_shapes(symbol: mx.sym.Symbol, known: Shapes) -> Shapes:

@@ -133,6 +133,11 @@ def upstream(outputs: Iterable[Node]) -> list[Node]:
     return order
 
 
+def to_json(symbol: Any) -> str:
+    """A symbol's JSON. By default MXNet strips AMP's casts from a copy, and leaks that copy."""
+    return symbol.tojson(remove_amp_cast=False)
+
+
 def from_json(graph: dict[str, Any], params: Collection[str]) -> list[Node]:
     """The outputs of a symbol's JSON. The bodies of control-flow operators become their inputs."""
     nodes: list[Node] = []

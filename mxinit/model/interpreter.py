@@ -10,7 +10,7 @@ import mxnet as mx
 from mxnet.ndarray import NDArray
 
 from ..errors import MxinitError
-from .graph import KINDS
+from .graph import KINDS, to_json
 from .tracing import Operator, Tracer, without_noise
 
 
@@ -24,7 +24,7 @@ def interpret(
 
     A loss operator such as SoftmaxOutput is skipped where its label is not among `inputs`.
     """
-    graph = json.loads(symbol.tojson())
+    graph = json.loads(to_json(symbol))
     nodes = graph["nodes"]
     results: dict[int, list[NDArray]] = {}
     inferred: dict[int, tuple[int, ...]] = {}
@@ -75,7 +75,7 @@ def _lacks_label(entry: dict[str, Any], nodes: list[Any], inputs: dict[str, NDAr
 
 def _output_shapes(symbol: mx.sym.Symbol, inputs: dict[str, NDArray]) -> dict[int, tuple[int, ...]]:
     """The shapes of the operators that have no inputs, by node position."""
-    graph = json.loads(symbol.tojson())
+    graph = json.loads(to_json(symbol))
     made = [i for i, n in enumerate(graph["nodes"]) if n["op"] != "null" and not n["inputs"]]
     graph["heads"] += [[position, 0, 0] for position in made]
     widened = mx.sym.load_json(json.dumps(graph))

@@ -16,7 +16,7 @@ from ..errors import MxinitError
 from .arrays import arrays_in, classic, to_mxnet
 from .base import Model, Substitute
 from .description import Param, role_from_name
-from .graph import from_json
+from .graph import from_json, to_json
 from .interpreter import interpret
 from .layers import read_layers
 from .tracing import Tracer
@@ -69,7 +69,7 @@ class ModuleModel(Model):
                 own_init=own_init,
                 trainable=name in module._param_names and name not in module._fixed_param_names,
             )
-        return read_layers(params, from_json(json.loads(module.symbol.tojson()), params), True)
+        return read_layers(params, from_json(json.loads(to_json(module.symbol)), params), True)
 
     def filled(self) -> Collection[str]:
         """See `Model.filled`.

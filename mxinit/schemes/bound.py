@@ -72,7 +72,9 @@ class BoundScheme(Initializer, register=False):
         if param.name not in self.plan.params:
             raise MxinitError(f"{param.name} is not in the model that the scheme was bound to")
         if self.plan.params[param.name].shape is None:  # MXNet has inferred the shapes since
-            vars(self)["plan"] = Plan(self.scheme, self.model.describe(), self.model.default_scale)
+            self.__dict__["plan"] = Plan(
+                self.scheme, self.model.describe(), self.model.default_scale
+            )
         first = self.plan.assignments[param.name][0]
         layer = first.param.layer
         if layer and layer.weight == param.name:

@@ -55,9 +55,7 @@ def initialize(
     target = open_model(model)
     bound, filled = BoundScheme(scheme, target, seed, data), target.filled()
     names = _to_write(bound.plan, filled, force)
-    for name in names:
-        for assignment in bound.plan.assignments[name]:
-            assignment.check()
+    bound.plan.check(names)
     values, rows = {}, []
     for name, param in bound.plan.params.items():
         array = None
@@ -77,7 +75,7 @@ def initialize(
 
 
 def _to_write(plan: Plan, filled: Collection[str], force: bool) -> Collection[str]:
-    names = {}
+    names = set()
     for name, assignments in plan.assignments.items():
         ruled = next((assignment for assignment in assignments if assignment.by_rule), None)
         if name in filled and ruled and not force:
@@ -86,7 +84,7 @@ def _to_write(plan: Plan, filled: Collection[str], force: bool) -> Collection[st
                 "pass force=True to overwrite it"
             )
         if name not in filled or (force and any(a.covered for a in assignments)):
-            names[name] = None
+            names.add(name)
     if not names:
         reason = "every parameter is already initialized; pass force=True to overwrite them"
         if force or not plan.params:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -33,10 +34,10 @@ class Plan:
             for name, param in params.items()
         }
 
-    def check(self) -> None:
-        """Raise for the first parameter that cannot take its initializer."""
-        for assignments in self.assignments.values():
-            for assignment in assignments:
+    def check(self, names: Collection[str]) -> None:
+        """Raise for the first of the parameters `names` that cannot take its initializer."""
+        for name, assignments in self.assignments.items():
+            for assignment in assignments if name in names else ():
                 assignment.check()
 
 

@@ -91,7 +91,8 @@ class Rule:
     def _span(self, depth: int) -> range:
         if isinstance(self.index, int):
             return range(depth)[self.index :][:1] if self.index >= -depth else range(0)
-        return range(depth)[slice(*(self.index or ()), self.step)]
+        start, stop = self.index or (None, None)
+        return range(depth)[start : stop : self.step]
 
     def dumps(self) -> str:
         """The rule as a JSON object."""

@@ -56,7 +56,7 @@ class Scheme(Initializer):
         """
         inputs = data if isinstance(data, (list, tuple)) else [data]
         bound = BoundScheme(self, open_model(model), seed, inputs)
-        bound.plan.check()
+        bound.plan.check(bound.plan.params)
         return bound
 
     def assign(self, param: Param, depth: int, scale: float) -> Assignment:

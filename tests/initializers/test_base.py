@@ -135,7 +135,8 @@ def test_an_export_predicts_without_mxinit(tmp_path):
     code = f"""
 import numpy; vars(numpy).setdefault("bool", bool)
 import mxnet as mx
-print(mx.gluon.SymbolBlock.imports({files[0]!r}, "data", {files[1]!r})(mx.nd.ones((1, 2))).asnumpy().item())
+net = mx.gluon.SymbolBlock.imports({files[0]!r}, "data", {files[1]!r})
+print(net(mx.nd.ones((1, 2))).asnumpy().item())
 """
     assert python("-c", code) == "3.0\n"
 

@@ -1,0 +1,69 @@
+"""The examples, and the code in the README and the docs, run as they are written."""
+
+import os
+import re
+import runpy
+import shlex
+
+from mxinit import cli
+
+import pytest
+
+from tests.helpers import ROOT, python
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PRINTS = {
+    "gluon_net.py": "conv",
+    "module_fit.py": "fc2",
+    "configs.py": "Rewritten: ['output.weight']",
+    "record_training.py": "relu",
+}
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_every_example_has_a_test():
+    assert {p.name for p in (ROOT / "examples").glob("*.py")} == {
+        *PRINTS,
+        "cluster.py",
+        "deep_nets.py",
+    }
+
+
+@pytest.mark.parametrize("name", PRINTS)
+def test_example(name, capsys):
+    runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+    assert PRINTS[name] in capsys.readouterr().out
+
+
+def test_deep_nets():
+    table = python(ROOT / "examples" / "deep_nets.py", "100 tanh layers", "--steps=3", "--seeds=1")
+    assert table.splitlines()[-1].count("%") == 5
+
+
+@pytest.mark.parametrize("api", ["gluon", "module"])
+def test_workers_in_a_real_cluster_agree_and_a_late_initialize_is_refused(api):
+    output = python(ROOT / "examples" / "cluster.py", api)
+    start, end = (
+        re.findall(rf"worker \d {w} (\w+)", output) for w in ("starts from", "has stepped to")
+    )
+    assert len(start) == len(end) == 2
+    assert start[0] == start[1] != end[0] == end[1]
+    assert len(re.findall("refused: .*kvstore already holds", output)) == 2
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_code_and_the_links_of_a_page(page):
+    text, variables = page.read_text(encoding="utf-8"), {}
+    for language, code in re.findall(r"^```(\w+)\n(.*?)^```", text, re.S | re.M):
+        if language == "python":
+            exec(compile(code, str(page), "exec"), variables)
+        elif language == "json":
+            variables["mxinit"].loads(code)
+        for command in re.findall(r"^mxinit (check .*)", code, re.M) if language == "sh" else ():
+            assert cli.main(shlex.split(command, comments=True)) in (cli.OK, cli.FAILING)
+    links = re.findall(r"\]\(([^):#]+)[)#]", text)
+    assert [link for link in links if not os.path.exists(page.parent / link)] == []

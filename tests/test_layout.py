@@ -1,0 +1,39 @@
+import ast
+import importlib.util
+
+import mxinit
+
+from tests.helpers import ROOT
+
+# A module may import from its own level and from those after it.
+LEVELS = [
+    *("__main__", "cli", "check", "experiments", "plot", "analysis", "schemes", "initializers"),
+    *("model", "sampling", "tables", "files", "errors", "_compat", "__version__"),
+]
+
+
+def imports():
+    for path in (ROOT / "mxinit").rglob("*.py"):
+        parts = path.relative_to(ROOT).with_suffix("").parts
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ImportFrom):
+                name = "." * node.level + (node.module or node.names[0].name)
+                yield parts[1], importlib.util.resolve_name(name, ".".join(parts[:-1])).split(".")
+            elif isinstance(node, ast.Import):
+                yield parts[1], node.names[0].name.split(".")
+
+
+def test_imports_point_one_way():
+    edges = {
+        (user, used[1]) for user, used in imports() if used[0] == "mxinit" and user != "__init__"
+    }
+    assert {(a, b) for a, b in edges if LEVELS.index(a) > LEVELS.index(b)} == set()
+
+
+def test_matplotlib_and_mxnet_stay_where_they_belong():
+    assert {user for user, used in imports() if used[0] == "matplotlib"} == {"plot"}
+    assert "sampling" not in {user for user, used in imports() if used[0] == "mxnet"}
+
+
+def test_every_public_name_has_its_own_docstring():
+    assert [name for name in mxinit.__all__ if not getattr(mxinit, name).__doc__] == []
