@@ -1,8 +1,11 @@
 """`suggest` beside the usual initializers on nets that train anyway."""
 
+import sys
+
 import mxinit
 
 from mxnet.gluon import nn
+from mxnet.gluon.model_zoo.vision import BasicBlockV1, ResNetV1
 
 from examples.deep_nets import Residual, chain, conv, table
 
@@ -43,7 +46,10 @@ NETS = {
         nn.GlobalAvgPool2D(),
         nn.Dense(10),
     ),
+    "narrow ResNet-18": lambda: ResNetV1(
+        BasicBlockV1, [2] * 4, [8, 8, 16, 32, 64], 10, thumbnail=True
+    ),
 }
 
 if __name__ == "__main__":
-    print(table(NETS))
+    print(table({name: NETS[name] for name in sys.argv[1:] or NETS}))

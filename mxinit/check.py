@@ -44,15 +44,15 @@ def check(
     if len(data or shapes) != (len(inputs) or 1):
         names = ", ".join(node.name for node in inputs) or "data"
         raise MxinitError(f"give --data or --shape once for each input of the model: {names}")
-    batch = [load_batch(path) for path in data] or [
-        random_batch(shape, inputs[i] if inputs else None, i) for i, shape in enumerate(shapes)
-    ]
+    readers = [*inputs, None]  # a zoo model's one input has no node
+    batch = [load_batch(path, readers[i]) for i, path in enumerate(data)]
+    batch += [random_batch(shape, readers[i], i) for i, shape in enumerate(shapes)]
     if len(batch[0]) < 2:
         raise MxinitError("the batch needs at least 2 samples, to tell signal from a constant")
 
     mx.random.seed(0)
     if params:
-        load_params(net, params)
+        load_params(net, params, partial=scheme is not None)
     if scheme or not params:
         initialize(net, scheme or Scheme(), *batch, seed=0, force=True)
     origins = [str(path) for path in (params, init) if path]

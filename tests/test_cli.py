@@ -71,12 +71,25 @@ def test_tokens_for_an_embedding(run, tmp_path):
     export(net, nets.tokens(), tmp_path)
     code, out, _ = run(MODEL, "--shape", "16,6", "--params", "net-0000.params", "--json")
     assert code == 0 and json.loads(out)["layers"][0]["signal"] > 0.08
+    np.save("batch.npy", np.full((4, 6), 50))
+    assert "holds token 50" in run(MODEL, "--data", "batch.npy")[2]
 
 
-def test_several_inputs(run):
-    a, b = (mx.sym.FullyConnected(mx.sym.var(name), num_hidden=8) for name in ("left", "right"))
+def test_a_saved_backbone_with_a_config_for_the_head(run, tmp_path):
+    saved = mx.nd.load("net-0000.params")
+    mx.nd.save("body.params", {k: v for k, v in saved.items() if "dense30" not in k})
+    (tmp_path / "head.json").write_text(mxinit.Scheme([mxinit.Rule("ones", index=-1)]).dumps())
+    arguments = (MODEL, "--data", "batch.npy", "--params", "body.params", "--json")
+    assert "it lacks 2" in run(*arguments)[2]
+    first = json.loads(run(*arguments, "--init", "head.json")[1])["layers"][0]
+    assert first["std"] == mxinit.record(imported(MODEL, "net-0000.params"), deep_nets.BATCH)[0].std
+
+
+@pytest.mark.parametrize("names", [("left", "right"), ("data", "meta")])
+def test_several_inputs(run, names):
+    a, b = (mx.sym.FullyConnected(mx.sym.var(name), num_hidden=8) for name in names)
     mx.sym.FullyConnected(a + b, num_hidden=2).save("two.json")
-    assert "left, right" in run("two.json", "--shape", "8,4")[2]
+    assert ", ".join(names) in run("two.json", "--shape", "8,4")[2]
     assert run("two.json", "--shape", "8,4", "--shape", "8,5")[0] == 0
 
 
@@ -131,7 +144,7 @@ class Trap:
 )
 def test_bad_input_is_one_line_and_changes_no_file(run, tmp_path, arguments, message):
     (tmp_path / "list.json").write_text("[]")
-    (tmp_path / "empty.json").write_text('{"nodes": [], "heads": [[0, 0, 0]]}')
+    (tmp_path / "empty.json").write_text('{"nodes": [], "heads": [[0, 0, 0]], "attrs": null}')
     (tmp_path / "pickled.npy").write_bytes(pickle.dumps(Trap()))
     (tmp_path / "link.json").symlink_to("batch.npy")
     np.save("objects.npy", np.array([Trap()]))

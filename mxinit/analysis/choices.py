@@ -17,6 +17,7 @@ from .structure import Structure, weight_of
 
 #: From this many activations in a row, a chain is deep enough to need more than the right gain.
 DEEP = 6
+SEEING_DEPTH, MANY_NORMALIZED_BRANCHES = 4, 17
 # Activations with f(h) - f(-h) = h / gain, exactly or near 0, so that mirrored pairs are linear.
 _MIRROR_GAINS = {"relu": 1, "relu6": 1, "gelu": 1, "silu": 1, "softplus": 1, "sigmoid": 2}
 _MIRROR_GAINS |= {"leaky_relu": 1, "prelu": 1}
@@ -43,7 +44,7 @@ class Chooser:
         self.weights = {name: self._for_layer(name) for name in self._calls}
         self.silenced: set[str] = set()  # the weights that are small on purpose
         self.gammas: dict[str, Initializer] = {}
-        for branch in structure.branches.values():
+        for branch in structure.branches.values() if self._branches_may_rest() else ():
             self._silence(branch)
 
     def _find_links(self) -> dict[Node, tuple[Node | None, Node]]:
@@ -79,6 +80,7 @@ class Chooser:
             and activation
             and activation.activation in _MIRROR_GAINS
             and self._halves_line_up(layer, after)
+            and not (_resamples(layer) or _resamples(after))
         }
         while True:
             kept = {
@@ -129,10 +131,23 @@ class Chooser:
         if activation == "tanh" or (depth >= DEEP and activation in (*_NEAR_IDENTITY, None)):
             lift = {"tanh": 1 + max(depth, 3) ** -0.5, "softsign": 1 + 2 * max(depth, 3) ** -0.5}
             factor = lift.get(activation or "", 1)
-            if kernel and depth >= DEEP and layer in self._feeder:
+            if kernel and depth >= DEEP and layer in self._feeder and not _resamples(layer):
                 return DeltaOrthogonal(rounded(factor * _widening(rows, columns)))
             return Orthogonal(rounded(factor * _widening(rows, columns * math.prod(kernel))))
         return Kaiming(gain=_fitting_gain(before))
+
+    def _branches_may_rest(self) -> bool:
+        """Whether residual branches should start at zero.
+
+        That leaves only the main path. If it is a few convolutions and a global pooling, it sees
+        too little and learning starts slowly, which only a net with many branches gains by.
+        """
+        path = max(self._structure.main_paths(), key=len, default=[])
+        pooled = any(node.kind == "pool" and math.prod(node.shape[2:]) == 1 for node in path)
+        if not pooled or sum(node.kind == "conv" for node in path) >= SEEING_DEPTH:
+            return True
+        normalized = any(node.kind == "norm" for node in self._structure.nodes)
+        return len(self._structure.branches) >= (MANY_NORMALIZED_BRANCHES if normalized else DEEP)
 
     def _has_index(self, gamma: str) -> bool:
         """Whether an index rule can select this gamma, and no other."""
@@ -181,6 +196,11 @@ def scaled(init: Initializer, factor: float) -> Initializer:
 def _widening(rows: int, columns: int) -> float:
     """An orthogonal matrix keeps the total length, so more outputs would each get less."""
     return math.sqrt(max(rows / columns, 1))
+
+
+def _resamples(layer: Node) -> bool:
+    """Whether a centre tap alone would skip input pixels, or leave output pixels empty."""
+    return layer.kind == "deconv" or math.prod(layer.sizes("stride")) > 1
 
 
 def _slope(node: Node) -> float:

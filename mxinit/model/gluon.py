@@ -155,7 +155,7 @@ class GluonModel(Model):
             with mx.autograd.pause():
                 for name, array in before.items():
                     for copy in targets[name]._data:
-                        array.copyto(copy)
+                        classic(array).copyto(classic(copy))
             raise
 
     def _contexts(self) -> list[mx.Context]:
@@ -241,9 +241,12 @@ def _set(
     if param._stype != "default":
         array = classic(array).tostype(param._stype)
     if param._data is not None:
-        # Even in NumPy mode, loaded parameters can be classic arrays.
-        array = array if isinstance(param._data[0], mx.np.ndarray) else classic(array)
-        gluon.Parameter.set_data(param, array)  # also tells a Trainer's local kvstore
+        # As `set_data`, which fails on scalars, and on loaded parameters in NumPy mode.
+        trainer = param._trainer
+        if trainer and trainer._kv_initialized and trainer._update_on_kvstore:
+            trainer._reset_kvstore()  # or its copy would come back at the next step
+        for copy in param._data:
+            classic(array).copyto(classic(copy))
         if not wanted or wanted == param.list_ctx():
             return
     contexts = wanted or (param.list_ctx() if param._deferred_init else usual)

@@ -31,9 +31,9 @@ def load_model(source: str) -> tuple[gluon.Block, list[Node]]:
         return _from_zoo(source), []
     with located(source):
         graph = _read_graph(path)
-        if "is_np_shape" in graph.get("attrs", {}):
-            mx.npx.set_np()
         try:
+            if "is_np_shape" in graph.get("attrs", {}):
+                mx.npx.set_np()
             # Training operators such as SoftmaxOutput would ask for a label.
             for head in graph["heads"]:
                 if KINDS.get(graph["nodes"][head[0]]["op"]) == "loss":
@@ -72,39 +72,54 @@ def _read_graph(path: Path) -> dict[str, Any]:
 
 
 def _inputs(nodes: list[Node]) -> list[Node]:
-    """The variables that are data. One that an Embedding reads learns its `input_dim`."""
-    variables = {node.name: node for node in nodes if node.op == "null"}
-    numbered = [name for name in variables if re.fullmatch(r"data\d*", name)]
-    operands = {n.inputs[0].name for n in nodes if n.inputs} | {
-        source.name for node in nodes if node.op not in KINDS for source in node.inputs
+    """The variables that are data: `data`, `data0` and so on, then the others in graph order.
+
+    One that an Embedding reads learns its `input_dim`.
+    """
+    operands = {node.inputs[0] for node in nodes if node.inputs} | {
+        source for node in nodes if node.op not in KINDS for source in node.inputs
     }
-    names = sorted(numbered, key=lambda name: (len(name), name)) or [
-        name
-        for name, node in variables.items()
-        if name in operands and "__lr_mult__" not in node.attrs
-        if role_from_name(name) == "weight" and not name.endswith("weight")
-    ]
+    variables = [node for node in nodes if node.op == "null"]
+    numbered = [node for node in variables if re.fullmatch(r"data\d*", node.name)]
+    inputs = sorted(numbered, key=lambda node: (len(node.name), node.name))
+    for node in variables:
+        role = role_from_name(node.name, declared=False)
+        free = role == "weight" and not node.name.endswith("weight") and node in operands
+        declared = {"__lr_mult__", "__init__", *["__shape__"] * bool(numbered)} & node.attrs.keys()
+        if (free or role == "input") and not declared and node not in numbered:
+            inputs.append(node)
     for node in nodes:
         if node.kind == "embedding":
             for source in upstream(node.inputs[:1]):
                 source.attrs = {**source.attrs, "input_dim": node.attrs["input_dim"]}
-    if not names:
+    if not inputs:
         raise MxinitError("the symbol has no input")
-    return [variables[name] for name in names]
+    return inputs
 
 
-def load_params(block: gluon.Block, path: Path) -> None:
-    """Load a file from `export`, `save_checkpoint` or `save_parameters` into `block`."""
+def load_params(block: gluon.Block, path: Path, partial: bool) -> None:
+    """Load `block` from `path`, which may lack some of its parameters if `partial`.
+
+    A symbol takes the file of `export` or `save_checkpoint`; a zoo model, of `save_parameters`.
+    """
     path.stat()  # a missing file gets the system's message, not MXNet's
-    settings = {"ignore_extra": True, "cast_dtype": True, "dtype_source": "saved"}
+    params = block.collect_params()
+    load = params.load if isinstance(block, gluon.SymbolBlock) else block.load_parameters
     try:
-        by_name = isinstance(block, gluon.SymbolBlock)
-        (block.collect_params().load if by_name else block.load_parameters)(str(path), **settings)
+        load(
+            str(path), allow_missing=True, ignore_extra=True, cast_dtype=True, dtype_source="saved"
+        )
     except (mx.MXNetError, AssertionError, AttributeError, TypeError, ValueError) as error:
         raise MxinitError(f"{path} does not hold this model's parameters: {cause(error)}") from None
+    missing = [name for name, param in params.items() if param._data is None]
+    if missing and (not partial or len(missing) == len(params.keys())):
+        raise MxinitError(
+            f"{path} does not hold this model's parameters: it lacks {len(missing)}, such as "
+            f"{missing[0]}. A symbol needs the file that was exported with it"
+        )
 
 
-def load_batch(path: Path) -> np.ndarray:
+def load_batch(path: Path, like: Node | None) -> np.ndarray:
     """The numbers in a .npy file. Nothing is ever unpickled."""
     with located(str(path)):
         try:
@@ -116,6 +131,9 @@ def load_batch(path: Path) -> np.ndarray:
         _check_shape(batch.shape)
         if not np.isfinite(batch).all():
             raise MxinitError("holds NaN or infinity")
+        tokens = _vocabulary(like)
+        if tokens and batch.max() >= tokens:  # MXNet would clip them without a word
+            raise MxinitError(f"holds token {batch.max()}, but the Embedding has {tokens} rows")
     return np.array(batch)
 
 
@@ -123,8 +141,12 @@ def random_batch(shape: Sequence[int], like: Node | None, seed: int) -> np.ndarr
     """Standard normal values, or token numbers for an input that an Embedding reads."""
     _check_shape(shape)
     stream = np.random.RandomState(seed)
-    tokens = int(like.number("input_dim", 0)) if like else 0
+    tokens = _vocabulary(like)
     return stream.randint(tokens, size=shape) if tokens else stream.standard_normal(shape)
+
+
+def _vocabulary(variable: Node | None) -> int:
+    return int(variable.number("input_dim", 0)) if variable else 0
 
 
 def _check_shape(shape: Sequence[int]) -> None:

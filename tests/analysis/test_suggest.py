@@ -90,6 +90,26 @@ def test_residual_blocks_start_as_the_identity(ending):
     assert np.array_equal(net(x).asnumpy(), x.asnumpy())
 
 
+@pytest.mark.parametrize(("blocks", "zeroed"), [(3, 0), (20, 20)])
+def test_a_shallow_pooled_resnet_keeps_its_branches(blocks, zeroed):
+    body = (nets.Residual(conv(), conv(activation=None), nn.BatchNorm()) for _ in range(blocks))
+    net = sequence(conv(), *body, nn.GlobalAvgPool2D(), nn.Dense(4))
+    applied(net, randn(16, 3, 4, 4))
+    assert sum(not v.any() for path, v in weights(net).items() if "gamma" in path) == zeroed
+
+
+def test_a_deep_decoder_reaches_every_pixel():
+    def upsample():
+        return nn.Conv2DTranspose(8, 4, 2, 1, activation="relu")
+
+    net, x = (
+        sequence(upsample(), *(conv() for _ in range(6)), upsample(), conv()),
+        randn(16, 8, 2, 2),
+    )
+    assert "Mirrored" in applied(net, x)
+    assert net(x).asnumpy().any(axis=(0, 1)).all()
+
+
 def test_a_branch_that_ends_in_relu_still_gets_a_gradient():
     net, x = sequence(*(nets.Residual(nn.Dense(20, "relu")) for _ in range(30))), randn(32, 20)
     applied(net, x)

@@ -259,6 +259,14 @@ def test_a_row_sparse_embedding():
     assert mxinit.record(layer, mx.nd.array([1, 29]))[0].mean == 2
 
 
+def test_a_scalar_parameter_is_rewritten(numpy_mode):
+    block = gluon.Block()
+    block.gate = block.params.get("gate", shape=())
+    for value in (1, 2):
+        initialize(block, Constant(value), force=True)
+    assert block.gate.data().item() == 2
+
+
 def test_deferred_shapes_need_data():
     with pytest.raises(MxinitError, match="0.weight is deferred.*pass a batch"):
         initialize(small_cnn(), mxinit.Kaiming())
