@@ -9,8 +9,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-import mxnet as mx
-
 from . import __version__
 from .check import check
 from .errors import MxinitError, cause
@@ -93,8 +91,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     try:
         return args.run(args)
-    except (MxinitError, OSError, MemoryError, mx.MXNetError) as error:
-        message = cause(error) if isinstance(error, mx.MXNetError) else str(error)
+    except Exception as error:  # an uncaught one would exit with 1, which means a finding
+        expected = isinstance(error, (MxinitError, OSError))
+        message = str(error) if expected else f"{type(error).__name__}: {cause(error)}"
         print("mxinit:", *message.splitlines(), file=sys.stderr)
         return BAD_INPUT
     except KeyboardInterrupt:

@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from .errors import MxinitError, nearest
+
 
 class Table:
     """A result that prints as a table, and shows as one in a notebook."""
@@ -39,6 +41,16 @@ class Table:
 
     def _repr_html_(self) -> str:
         return self._render("html") + "".join(f"<p>{escape(note)}</p>" for note in self._notes())
+
+
+def find(rows: Sequence[Any], field: str, wanted: str | int) -> Any:
+    """The row at a position, or the one whose `field` is `wanted`."""
+    if not isinstance(wanted, str):
+        return rows[wanted]
+    by_field = {getattr(row, field): row for row in rows}
+    if wanted not in by_field:
+        raise MxinitError(f"no row has the {field} {wanted!r}.{nearest(wanted, by_field)}")
+    return by_field[wanted]
 
 
 def _cell(value: Any) -> str:

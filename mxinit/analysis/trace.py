@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..errors import MxinitError, nearest
-from ..tables import Table, plain
+from ..tables import Table, find, plain
 from .statistics import Histogram
 
 
@@ -38,12 +37,7 @@ class Trace(Table):
     notes: tuple[str, ...] = ()  # why something was not measured
 
     def __getitem__(self, name: str | int) -> LayerStats:
-        if not isinstance(name, str):
-            return self.layers[name]
-        by_name = {layer.name: layer for layer in self.layers}
-        if name not in by_name:
-            raise MxinitError(f"the trace has no layer {name!r}.{nearest(name, by_name)}")
-        return by_name[name]
+        return find(self.layers, "name", name)
 
     def __len__(self) -> int:
         return len(self.layers)

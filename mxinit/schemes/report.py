@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..errors import MxinitError, nearest
-from ..tables import Table, plain
+from ..tables import Table, find, plain
 
 
 @dataclass(frozen=True, repr=False)
@@ -19,12 +18,7 @@ class Report(Table):
     notes: tuple[str, ...] = ()
 
     def __getitem__(self, path: str | int) -> Any:
-        if not isinstance(path, str):
-            return self.rows[path]
-        by_path = {row.path: row for row in self.rows}
-        if path not in by_path:
-            raise MxinitError(f"the report has no row {path!r}.{nearest(path, by_path)}")
-        return by_path[path]
+        return find(self.rows, "path", path)
 
     def __len__(self) -> int:
         return len(self.rows)
