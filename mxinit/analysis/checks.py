@@ -73,6 +73,7 @@ class Path:
             for node in rows[:end]
             if node.kind != "pool" and not structure.feeds_norm(node)
         ]
+        self._tapped = [stats[node] for node in rows[:end] if node in structure.head_inputs]
         self._stats, self._varied = stats, varied
         self._wide = bool(self._hidden) and self._has_many_positions(self._hidden[-1])
         kinds = [node.kind for node in structure.nodes]
@@ -196,6 +197,8 @@ class Path:
             reason = "none was recorded" if last is None else "none gets past the last layer yet"
             self.skipped.append(f"vanishing and exploding gradients, as {reason}.")
             return None
+        # Heads that branch off earlier add gradient of their own, which is not growth.
+        last = max([last, *(tap.grad_norm or 0 for tap in self._tapped if tap in layers)])
         ratios = {layer: (layer.grad_norm or 0) / last for layer in reversed(layers)}
         overall = ratios[layers[0]]
         most = MOST_NORMALIZED_GRADIENT if self._normalized else MOST_GRADIENT

@@ -41,10 +41,11 @@ class Chooser:
         self._feeder = {after: layer for layer, (_, after) in self._links.items()}
         self._depths = self._chain_depths()
         self._mirrored = self._mirrored_links()
+        self._resting = self._branches_may_rest()
         self.weights = {name: self._for_layer(name) for name in self._calls}
         self.silenced: set[str] = set()  # the weights that are small on purpose
         self.gammas: dict[str, Initializer] = {}
-        for branch in structure.branches.values() if self._branches_may_rest() else ():
+        for branch in structure.branches.values() if self._resting else ():
             self._silence(branch)
 
     def _find_links(self) -> dict[Node, tuple[Node | None, Node]]:
@@ -134,6 +135,8 @@ class Chooser:
             if kernel and depth >= DEEP and layer in self._feeder and not _resamples(layer):
                 return DeltaOrthogonal(rounded(factor * _widening(rows, columns)))
             return Orthogonal(rounded(factor * _widening(rows, columns * math.prod(kernel))))
+        if activation is None and self._structure.branches and not self._resting:
+            return Kaiming()  # after a sum of branches; a gain of 1 learns more slowly
         return Kaiming(gain=_fitting_gain(before))
 
     def _branches_may_rest(self) -> bool:

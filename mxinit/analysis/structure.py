@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from functools import cached_property
 
 from ..model.graph import WEIGHTED, Node, upstream
 
@@ -69,6 +70,16 @@ class Structure:
         """Whether `node` goes straight into a norm layer, which makes its scale irrelevant."""
         user = self.after(node, "identity")
         return user is not None and user.kind == "norm"
+
+    @cached_property
+    def head_inputs(self) -> set[Node]:
+        """What the last weighted layers read. A detector has several, at different depths."""
+        inner: set[Node] = set()
+        for node in reversed(self.nodes):
+            if node in inner or node.kind in WEIGHTED:
+                inner.update(node.sources)
+        heads = (node for node in self.nodes if node.kind in WEIGHTED and node not in inner)
+        return {head.inputs[0].behind("identity", "reshape") for head in heads}
 
     def main_paths(self) -> list[list[Node]]:
         """For each output, the way to it through the most layers, from the input on.

@@ -133,6 +133,22 @@ def test_each_output_is_checked():
     assert {finding.layer[:4] for finding in diagnose(net, X).findings} == {"bad_"}
 
 
+def test_a_large_early_head_is_not_an_exploding_gradient():
+    class Detector(gluon.HybridBlock):
+        def __init__(self):
+            super().__init__()
+            self.stem, self.fine = nn.Dense(32, "relu"), nn.Dense(40_000)
+            self.coarse = MLP([32, 32], 1)
+
+        def hybrid_forward(self, F, x):
+            features = self.stem(x)
+            return F.concat(self.fine(features), self.coarse(features))
+
+    net = Detector()
+    initialize(net, mxinit.Kaiming(), X, seed=0)
+    assert diagnose(net, X).findings == ()
+
+
 def test_prints_and_serializes():
     result = diagnosis("relu", 30, mxinit.Normal(100))
     data = json.loads(json.dumps(result.to_dict(), allow_nan=False))
