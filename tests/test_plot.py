@@ -25,7 +25,8 @@ def test_histograms_stay_few(depth, kind, axes):
     assert len(plot.histograms(trace(depth, mxinit.Kaiming()), kind).axes) == axes
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
+# The matplotlib of Python 3.9 uses pyparsing names whose deprecation is a UserWarning.
+@pytest.mark.filterwarnings("error::UserWarning", "ignore:.*deprecated")
 @pytest.mark.parametrize("init", [mxinit.Constant(0), mxinit.Normal(1e30)])
 @pytest.mark.parametrize("depth", [2, 7])
 def test_dead_and_overflowing_nets_with_markup_in_their_names(init, depth):
