@@ -19,7 +19,7 @@ from ..initializers.layer_specific import LSTMBias
 from ..initializers.orthogonal import Orthogonal
 from ..initializers.variance import Kaiming
 from ..model import Model, open_model
-from ..model.arrays import arrays_in, as_numpy, classic
+from ..model.arrays import arrays_in, as_numpy, classic, root_mean_square
 from ..model.base import blank, unpack_batch
 from ..model.description import Param
 from ..model.graph import Node
@@ -84,7 +84,7 @@ def _corrections(
         seen.add(name)
         if is_recurrent(node) and not (first and name.endswith("i2h_weight")):
             return outputs
-        size = _rms(inputs[0] if first else outputs[0])
+        size = root_mean_square(inputs[0] if first else outputs[0])
         drift = abs(math.log(size)) if 0 < size < math.inf else 0
         if drift < math.log(1.1 if first else _TOLERATED_DRIFT):
             return outputs
@@ -97,10 +97,6 @@ def _corrections(
 
     target.run(data, visit, substitute=substitute)
     return factors
-
-
-def _rms(array: NDArray) -> float:
-    return math.sqrt(np.mean(np.square(array.asnumpy(), dtype=np.float64)))
 
 
 def _scheme(
@@ -116,8 +112,8 @@ def _scheme(
     if recurrent:
         rules += [Rule(Orthogonal(), layer="rnn"), Rule(LSTMBias(), layer="rnn", role="bias")]
     plain = {layers[n].index: init for n, init in weights.items() if n not in recurrent}
-    rules += _by_index(plain, max((layer.index or 0 for layer in layers.values()), default=0) + 1)
-    rules += _by_index({layers[n].index: init for n, init in gammas.items()}, None, role="gamma")
+    rules += _by_index(plain)
+    rules += _by_index({layers[n].index: init for n, init in gammas.items()}, role="gamma")
     # A default would lose to the layers' own initializers, which may be the very problem.
     rules += [Rule(Constant(0), role="bias")]
     if any(p.role == "gamma" and p.own_init not in (None, "ones") for p in params.values()):
@@ -131,15 +127,15 @@ def _input_matrices(name: str) -> str:
     return "*[lr]0_i2h_weight" if name.endswith("l0_i2h_weight") else "*i2h_weight"
 
 
-def _by_index(inits: dict[Any, Initializer], depth: int | None, role: Any = None) -> list[Rule]:
+def _by_index(inits: dict[Any, Initializer], role: str | None = None) -> list[Rule]:
     """Few rules that give each index its initializer.
 
-    Where `depth` layers are all covered, the commonest initializer comes last and takes the rest.
+    Every weight has one, so among weights the commonest comes last and takes the rest.
     """
     groups = defaultdict(list)
     for index in sorted(index for index in inits if index is not None):
         groups[inits[index]].append(index)
-    rest = max(groups, key=lambda init: len(groups[init])) if depth and groups else None
+    rest = max(groups, key=lambda init: len(groups[init])) if groups and not role else None
     rules = [
         Rule(init, role=role, **selector)
         for init, indices in groups.items()

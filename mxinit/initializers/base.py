@@ -14,7 +14,7 @@ import numpy as np
 from mxnet.ndarray import NDArray
 
 from ..errors import MxinitError
-from ..model.arrays import fill_in_place, request_key, set_all
+from ..model.arrays import fill_in_place, request_key, root_mean_square, set_all
 from ..model.description import ROLE_VALUES, Param, role_from_name
 
 _register = mx.registry.get_register_func(mx.init.Initializer, "initializer")
@@ -64,7 +64,7 @@ class Initializer(mx.init.Initializer):
         self, verbose: bool = False, print_func: Callable[[NDArray], str] | None = None
     ) -> Initializer:
         """Log each parameter at INFO level, with `print_func(array)` or else its RMS."""
-        self.__dict__["_describe"] = (print_func or _root_mean_square) if verbose else None
+        self.__dict__["_describe"] = (print_func or _rms_text) if verbose else None
         return self
 
     def __call__(self, desc: str, arr: NDArray) -> None:
@@ -125,8 +125,8 @@ class Initializer(mx.init.Initializer):
     __delattr__ = __setattr__
 
 
-def _root_mean_square(arr: NDArray) -> str:
-    return f"{np.sqrt(np.mean(np.square(arr.asnumpy(), dtype=np.float64))):.6g}"
+def _rms_text(arr: NDArray) -> str:
+    return f"{root_mean_square(arr):.6g}"
 
 
 def arguments_of(init: mx.init.Initializer) -> dict[str, Any]:

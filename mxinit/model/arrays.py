@@ -57,6 +57,11 @@ def as_numpy(array: NDArray | np.ndarray) -> np.ndarray:
     return _host_view(array)
 
 
+def root_mean_square(array: NDArray) -> float:
+    """The RMS of `array`, in float64 so that no square overflows."""
+    return float(np.sqrt(np.mean(np.square(as_numpy(array), dtype=np.float64))))
+
+
 def _host_view(array: NDArray) -> np.ndarray:
     address = ctypes.c_void_p()
     # This also brings an array in MKLDNN's blocked layout back to the plain one.
@@ -91,7 +96,7 @@ def request_key() -> Callable[[], bytes]:
 
 
 def set_all(array: NDArray, value: float) -> None:
-    """`array[:] = value`, at a third of the cost."""
+    """`array[:] = value`, without the Python of MXNet's indexing."""
     if array.stype == "default":
         invoke(op_handle("_set_value"), (), ["src"], [value], array, False, False)
     else:
