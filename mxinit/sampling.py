@@ -7,16 +7,14 @@ used: NumPy keeps those stable between versions, but not its distribution method
 
 from __future__ import annotations
 
-import _thread
 import hashlib
 import math
-import os
-from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+
+from .threads import in_parallel
 
 # Part of what a seed means: another size gives other values.
 BLOCK = 1 << 17
@@ -99,51 +97,12 @@ class Distribution:
         return (float(first), float(last)) if first <= last else None
 
 
-def thread_count() -> int:
-    """The threads that one fill may use: OMP_NUM_THREADS, or else the cores we may run on."""
-    wanted = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
-    if wanted.isdecimal() and int(wanted) > 0:
-        return int(wanted)
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def in_parallel(work: Callable[[int], None], count: int) -> None:
-    """Call `work` on 0 ... count - 1, in any order.
-
-    The threads are new on each call, because a pool survives neither a fork nor interpreter exit.
-    """
-    pending = iter(range(count))
-    failures: list[BaseException] = []
-
-    def drain(busy: _thread.LockType) -> None:
-        with busy:
-            try:
-                for number in pending:
-                    if failures:
-                        return
-                    work(number)
-            except BaseException as failure:
-                failures.append(failure)
-
-    locks = [_thread.allocate_lock() for _ in range(min(thread_count(), count) if count > 1 else 1)]
-    # Thread.start would wait until the helper gets a core, which MXNet's engine may be holding.
-    with suppress(RuntimeError):  # Python 3.12 starts no thread at exit
-        for lock in locks[1:]:
-            _thread.start_new_thread(drain, (lock,))
-    drain(locks[0])
-    for lock in locks:
-        with lock:  # a helper that has not begun yet will find nothing to do
-            pass
-    if failures:
-        raise failures[0]
-
-
 class _Sampler:
     """A generator and its scratch memory. Both are slow to make, so idle ones are kept."""
 
     def __init__(self) -> None:
         self._bits = np.random.SFC64(0)
-        self._scratch = np.empty((2, BLOCK // 2))
+        self._scratch = np.empty(BLOCK // 2)
 
     def seed(self, key: bytes) -> None:
         state: Any = {"state": np.frombuffer(key, "<u8")}
@@ -159,27 +118,27 @@ class _Sampler:
         return self._bits.random_raw(-(-count * size // 8)).view(_SIGNED[size])[:count]
 
     def uniform(self, out: np.ndarray) -> None:
-        out[:] = self._words(out.size, out.itemsize)
-        out *= 2.0 ** (1 - 8 * out.itemsize)
+        words = self._words(out.size, out.itemsize)
+        np.multiply(words, 2.0 ** (1 - 8 * out.itemsize), out, dtype=out.dtype)
 
     def normal(self, out: np.ndarray, scale: float = 1.0) -> None:
         """Box-Muller: unlike NumPy's ziggurat, every step of it is a SIMD loop."""
         pairs, unit = (out.size + 1) // 2, 2.0 ** (-8 * out.itemsize)
         words = self._words(2 * pairs, out.itemsize)
         # Apart from `out`: NumPy drops SIMD when an input so much as touches the output.
-        radius, angle = self._scratch.view(out.dtype)[:, :pairs]
-        radius[:] = words[:pairs].view(_UNSIGNED[out.itemsize])
-        radius += 0.5
-        radius *= unit
-        np.log(radius, out=radius)
+        angle = radius = self._scratch.view(out.dtype)[:pairs]
+        np.multiply(words[pairs:], 2 * math.pi * unit, angle, dtype=out.dtype)
+        first, second = out[:pairs], out[pairs:]
+        np.cos(angle, first)
+        np.sin(angle[: second.size], second)
+        np.multiply(words[:pairs].view(_UNSIGNED[out.itemsize]), unit, radius, dtype=out.dtype)
+        radius += unit / 2
+        np.log(radius, radius)
         radius *= -2.0
-        np.sqrt(radius, out=radius)
+        np.sqrt(radius, radius)
         radius *= scale
-        angle[:] = words[pairs:]
-        angle *= 2 * math.pi * unit
-        for wave, half in ((np.cos, out[:pairs]), (np.sin, out[pairs:])):
-            wave(angle[: half.size], out=half)
-            half *= radius[: half.size]
+        first *= radius
+        second *= radius[: second.size]
 
     def truncated_normal(self, out: np.ndarray, cut: float) -> None:
         """Rejection sampling, from whichever proposal is accepted at least two times in three."""

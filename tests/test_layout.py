@@ -8,7 +8,7 @@ from tests.helpers import ROOT
 # A module may import from its own level and from those after it.
 LEVELS = [
     *("__main__", "cli", "check", "experiments", "plot", "analysis", "schemes", "initializers"),
-    *("model", "sampling", "tables", "files", "errors", "_compat", "__version__"),
+    *("model", "sampling", "threads", "tables", "files", "errors", "_compat", "__version__"),
 ]
 
 

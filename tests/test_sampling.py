@@ -1,7 +1,6 @@
 import threading
 
 import mxinit
-from mxinit import sampling
 from mxinit.sampling import BLOCK, Distribution
 
 import mxnet as mx
@@ -30,19 +29,6 @@ def test_values_do_not_depend_on_the_thread_count(name, monkeypatch):
         mx.random.seed(0)
         draws.append(filled(quality.SAMPLERS[name][0], LARGE).tobytes())
     assert len(set(draws)) == 1
-
-
-@pytest.mark.parametrize("threads", [1, 3])
-def test_omp_num_threads_is_honoured(threads, monkeypatch):
-    monkeypatch.setenv("OMP_NUM_THREADS", str(threads))
-    seen, everyone = set(), threading.Barrier(threads, timeout=20)
-    sampling.in_parallel(lambda _: (seen.add(threading.get_ident()), everyone.wait()), 4 * threads)
-    assert len(seen) == threads
-
-
-def test_a_failure_in_any_thread_is_raised():
-    with pytest.raises(ZeroDivisionError):
-        sampling.in_parallel(lambda number: 1 / (number - 5), 9)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..sampling import in_parallel
+from ..threads import in_parallel
 
 HISTOGRAM_VALUES = 1 << 17  # larger layers are sampled
 _CACHE_SIZED = 1 << 17

@@ -26,6 +26,7 @@ class Initializer(mx.init.Initializer):
     registered_name: ClassVar[str]
     #: Whether `fill` uses its key.
     random: ClassVar[bool] = True
+    _yields_to_own_init: ClassVar[bool] = True  # a scheme's rules come before it
     _kwargs: dict[str, Any]
     _describe: Callable[[NDArray], str] | None = None
 
@@ -76,19 +77,20 @@ class Initializer(mx.init.Initializer):
         # Parameter can say whether we really are.
         if own_init is self and getattr(caller, "init", None) is not self:
             own_init = None
-        role = role_from_name(desc, in_gluon, own_init)
-        param = Param(str(desc), arr.shape, np.dtype(arr.dtype), role, own_init=own_init)
-        self._fill_model_param(param, arr, in_gluon)
+        # Most of a net's parameters have one of these two, so they take the shortest way.
+        if self._yields_to_own_init and in_gluon and own_init in ("zeros", "ones"):
+            if own_init == "ones":  # Gluon has just allocated it as zeros
+                set_all(arr, 1)
+        else:
+            role = role_from_name(desc, in_gluon, own_init)
+            param = Param(str(desc), arr.shape, np.dtype(arr.dtype), role, own_init=own_init)
+            self._fill_model_param(param, arr, in_gluon)
         if self._describe:
-            logging.info("Initialized %s as %s: %s", desc, own_init or role, self._describe(arr))
+            source = own_init or role_from_name(desc, in_gluon)
+            logging.info("Initialized %s as %s: %s", desc, source, self._describe(arr))
 
     def _fill_model_param(self, param: Param, arr: NDArray, in_gluon: bool) -> None:
-        # Most of a net's parameters have one of these two, and MXNet's way to them is slow.
-        if in_gluon and param.own_init == "zeros":
-            pass  # Gluon has just allocated it as zeros
-        elif param.own_init == "ones":
-            set_all(arr, 1)
-        elif param.own_init is not None:
+        if param.own_init is not None:
             desc = mx.init.InitDesc(param.name, global_init=self)
             mx.init.create(param.own_init)._init_weight(desc, arr)
         elif param.role == "weight":

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 class BoundScheme(Initializer, register=False):
     """What `Scheme.bind` returns."""
 
+    _yields_to_own_init = False
     scheme: Scheme
     model: Model
     seed: int | None

@@ -35,6 +35,7 @@ class Scheme(Initializer):
       {"role": "gamma", "init": ["mxinit.constant", {"value": 0.0}]}]}]
     """
 
+    _yields_to_own_init = False
     rules: tuple[Rule, ...]
     default: mx.init.Initializer | None
 
