@@ -55,9 +55,12 @@ def fills():
 
 def slowdown(work, ours, baseline, name, limit, rounds):
     took = medians({"ours": ours, "baseline": baseline}, rounds)
-    ratio = took["ours"] / took["baseline"]
-    result = f"{ratio:.2f}× {name} ({ms(took['ours'])}, {ms(took['baseline'])})"
-    return work, result, f"≤ {limit}×", ratio <= limit
+    return ratio_row(work, took["ours"], took["baseline"], name, limit)
+
+
+def ratio_row(work, ours, baseline, name, limit):
+    result = f"{ours / baseline:.2f}× {name} ({ms(ours)}, {ms(baseline)})"
+    return work, result, f"≤ {limit}×", ours / baseline <= limit
 
 
 def stack(depth, width=16):
@@ -67,12 +70,28 @@ def stack(depth, width=16):
     return net
 
 
+def first_initialize(init):
+    """The seconds that ResNet-50 takes in a new process, which has yet to get its memory."""
+    return in_fresh_process(f"""
+import time, mxinit, mxnet as mx
+net = mx.gluon.model_zoo.vision.resnet50_v1()
+net.infer_shape(mx.nd.zeros((1, 3, 32, 32)))
+mx.nd.waitall()
+start = time.perf_counter()
+net.initialize({init})
+mx.nd.waitall()
+print(time.perf_counter() - start)""")
+
+
 def models():
+    work, inits = "net.initialize, ResNet-50, Gaussian", ("mxinit.Kaiming()", "mx.init.Zero()")
+    rounds = [[first_initialize(init) for init in inits] for _ in range(21)]
+    yield ratio_row(work, *np.median(rounds, axis=0), "Zero()", 1.3)
     resnet = vision.resnet50_v1()
     mxinit.initialize(resnet, mxinit.Constant(0), mx.nd.zeros((1, 3, 32, 32)))
     again = partial(partial, resnet.initialize, force_reinit=True)
-    work = "net.initialize, ResNet-50, Gaussian"
-    yield slowdown(work, again(mxinit.Kaiming()), again(mx.init.Zero()), "Zero()", 1.3, 21)
+    work = "… again, with force_reinit"
+    yield slowdown(work, again(mxinit.Kaiming()), again(mx.init.Zero()), "Zero()", 1.3, 101)
     again = partial(partial, stack(200).initialize, force_reinit=True)
     work = "net.initialize, 200 layers of 16×16"
     yield slowdown(work, again(mxinit.Normal()), again(mx.init.Normal()), "stock", 1.3, 41)
