@@ -14,10 +14,12 @@ import numpy as np
 from mxnet.ndarray import NDArray
 
 from ..errors import MxinitError
-from ..model.arrays import fill_in_place, request_key, root_mean_square, set_all
+from ..model.arrays import fill_in_place, hand_over, request_key, root_mean_square, set_all
 from ..model.description import ROLE_VALUES, Param, role_from_name
 
 _register = mx.registry.get_register_func(mx.init.Initializer, "initializer")
+# It calls us with an array of zeros that it has just made, and drops once it has copied it.
+_GLUON_ALLOCATION = mx.gluon.Parameter._finish_deferred_init.__code__
 
 
 class Initializer(mx.init.Initializer):
@@ -71,15 +73,16 @@ class Initializer(mx.init.Initializer):
     def __call__(self, desc: str, arr: NDArray) -> None:
         """Fill `arr` as a whole-model initializer: its own initializer wins, then its role."""
         own_init = getattr(desc, "attrs", {}).get("__init__") or None
-        caller = sys._getframe(1).f_locals.get("self")
+        frame = sys._getframe(1)
+        caller, fresh = frame.f_locals.get("self"), frame.f_code is _GLUON_ALLOCATION
         in_gluon = isinstance(caller, mx.gluon.Parameter)
         # Gluon passes us as a parameter's own initializer when it has none, so only the calling
         # Parameter can say whether we really are.
         if own_init is self and getattr(caller, "init", None) is not self:
             own_init = None
         # Most of a net's parameters have one of these two, so they take the shortest way.
-        if self._yields_to_own_init and in_gluon and own_init in ("zeros", "ones"):
-            if own_init == "ones":  # Gluon has just allocated it as zeros
+        if self._yields_to_own_init and fresh and own_init in ("zeros", "ones"):
+            if own_init == "ones":
                 set_all(arr, 1)
         else:
             role = role_from_name(desc, in_gluon, own_init)
@@ -88,6 +91,8 @@ class Initializer(mx.init.Initializer):
         if self._describe:
             source = own_init or role_from_name(desc, in_gluon)
             logging.info("Initialized %s as %s: %s", desc, source, self._describe(arr))
+        elif fresh and own_init in (None, "zeros", "ones"):  # or other code may have kept `arr`
+            hand_over(arr)
 
     def _fill_model_param(self, param: Param, arr: NDArray, in_gluon: bool) -> None:
         if param.own_init is not None:

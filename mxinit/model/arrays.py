@@ -37,7 +37,7 @@ def in_this_mode(value: Any) -> Any:
 
 def fill_in_place(array: NDArray, fill: Callable[[np.ndarray], None]) -> None:
     """Let `fill` write the whole of `array`; where it is dense host memory, without a copy."""
-    if array.stype != "default" or array.context.device_type == "gpu":
+    if array.stype != "default" or array.ctx.device_type == "gpu":
         values = np.empty(array.shape, array.dtype)
         fill(values)
         array[:] = to_mxnet(values)
@@ -47,11 +47,32 @@ def fill_in_place(array: NDArray, fill: Callable[[np.ndarray], None]) -> None:
     fill(_host_view(array))
 
 
+def hand_over(array: NDArray) -> None:
+    """Make the next `array.copyto(its own context)` return `array` itself.
+
+    Gluon fills a temporary array and then copies it into the parameter. For a temporary that
+    nobody else holds, the array serves as well as its copy.
+    """
+    if type(array) in _HANDED_OVER:
+        array.__class__ = _HANDED_OVER[type(array)]
+
+
+def _handed_over(kind: type) -> type:
+    def copyto(array: NDArray, other: Any) -> NDArray:
+        array.__class__ = kind
+        return array if array.ctx == other else array.copyto(other)
+
+    return type(kind.__name__, (kind,), {"__slots__": (), "copyto": copyto})
+
+
+_HANDED_OVER = {kind: _handed_over(kind) for kind in (NDArray, mx.np.ndarray)}
+
+
 def as_numpy(array: NDArray | np.ndarray) -> np.ndarray:
     """The values of `array`, for reading at once; dense host memory is not copied."""
     if isinstance(array, np.ndarray):
         return array
-    if array.stype != "default" or array.context.device_type == "gpu" or not array.size:
+    if array.stype != "default" or array.ctx.device_type == "gpu" or not array.size:
         return array.asnumpy()
     array.wait_to_read()
     return _host_view(array)
