@@ -20,6 +20,7 @@ import numpy as np
 from mxnet.base import _LIB, _is_np_op, check_call
 from mxnet.ndarray import NDArray, register
 
+from ..errors import MxinitError
 from .arrays import classic, in_this_mode, invoke, op_handle, to_mxnet
 from .graph import Node
 
@@ -185,7 +186,12 @@ _NOISE = {
 
 
 def without_noise(op: str, attrs: dict[str, str]) -> dict[str, str]:
-    """Attributes with which dropout draws nothing from MXNet's generator."""
+    """Attributes with which dropout draws nothing from MXNet's generator. Refuses RReLU."""
+    if attrs.get("act_type") == "rrelu":
+        raise MxinitError(
+            "MXNet 1.9.1 crashes when it runs act_type='rrelu' in training mode: "
+            "use act_type='leaky', with the mean of the two bounds as its slope"
+        )
     return {**attrs, "p": "0"} if op in ("Dropout", "RNN") else attrs
 
 

@@ -197,6 +197,17 @@ def test_never_comes_back_empty(call, message):
         call()
 
 
+def test_rrelu_is_refused_before_it_crashes_mxnet():
+    def rrelu(F, x):
+        return F.LeakyReLU(x, act_type="rrelu")[0]
+
+    module = bound(rrelu(mx.sym, mx.sym.FullyConnected(mx.sym.var("data"), num_hidden=2)))
+    module.init_params()
+    for model in (module, ready(sequence(nn.Dense(2), nn.HybridLambda(rrelu)))):
+        with pytest.raises(MxinitError, match="'rrelu' in training mode"):
+            record(model, randn(8, 20))
+
+
 def test_prints_and_serializes_with_names_as_text():
     trace = record(ready(nn.Dense(2, prefix="<b>_")), np.full((3, 2), np.nan))
     assert "<b>" in str(trace)
