@@ -36,10 +36,11 @@ def in_parallel(work: Callable[[int], None], count: int) -> None:
             except BaseException as failure:
                 failures.append(failure)
 
-    locks = [threading.Lock() for _ in range(min(thread_count(), count) if count > 1 else 1)]
+    threads = thread_count() if count > 1 else 1
+    locks = [threading.Lock() for _ in range(min(threads, count) or 1)]
     with suppress(RuntimeError):  # at interpreter exit, the pool takes no more work
         for lock in locks[1:]:
-            _helpers().submit(drain, lock)
+            _helpers(threads - 1).submit(drain, lock)
     drain(locks[0])
     for lock in locks:
         with lock:  # a helper that has not begun yet will find nothing to do
@@ -49,9 +50,8 @@ def in_parallel(work: Callable[[int], None], count: int) -> None:
 
 
 @cache
-def _helpers() -> concurrent.futures.Executor:
-    # A thread is started only when none is idle, so the limit is out of the way.
-    return concurrent.futures.ThreadPoolExecutor(1024, "mxinit")
+def _helpers(count: int) -> concurrent.futures.Executor:
+    return concurrent.futures.ThreadPoolExecutor(count, "mxinit")
 
 
 if hasattr(os, "register_at_fork"):

@@ -15,6 +15,20 @@ def test_omp_num_threads_is_honoured(threads, monkeypatch):
     assert len(seen) == threads
 
 
+def test_callers_share_the_helpers(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    before, both = threading.active_count(), threading.Barrier(2, timeout=20)
+
+    def while_the_helper_is_busy(_):
+        both.wait()
+        for _ in range(20):
+            in_parallel(lambda _: None, 2)
+        both.wait()
+
+    in_parallel(while_the_helper_is_busy, 2)
+    assert threading.active_count() <= before + 1
+
+
 def test_a_failure_in_any_thread_is_raised():
     with pytest.raises(ZeroDivisionError):
         in_parallel(lambda number: 1 / (number - 5), 9)
