@@ -14,6 +14,7 @@ SECTIONS = {
         speed.fills,
         speed.models,
         speed.recording,
+        speed.memory,
         speed.footprint,
         speed.scaling,
         speed.experiment,

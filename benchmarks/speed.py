@@ -114,6 +114,9 @@ def training_step(net, x):
 
 
 def recording():
+    net, x = mxinit.MLP([64] * 100, 10), mx.nd.random.normal(shape=(64, 64))
+    step, work = training_step(net, x), "record, 100 layers of width 64, batch 64"
+    yield slowdown(work, partial(mxinit.record, net, x), step, "a training step", 10, 21)
     for side in (224, 32):
         net, x = vision.resnet18_v1(), mx.nd.random.normal(shape=(32, 3, side, side))
         step, work = training_step(net, x), f"record, ResNet-18, batch 32 of {side}×{side}"
@@ -134,6 +137,33 @@ def recording():
 def in_fresh_process(code):
     env = {**os.environ, "PYTHONDONTWRITEBYTECODE": ""}  # an installed package has its bytecode
     return float(subprocess.check_output([sys.executable, "-c", code], env=env))
+
+
+def peak_growth(setup, work):
+    """The megabytes that `work` adds, at its peak, to a new process that has run `setup`."""
+    return in_fresh_process(f"""
+import mxinit, mxnet as mx, numpy as np, re
+from benchmarks.speed import training_step, vision
+size = lambda key: int(re.search(key + r":\\s*(\\d+)", open("/proc/self/status").read())[1]) / 1024
+{setup}
+mx.nd.waitall()
+open("/proc/self/clear_refs", "w").write("5")
+before = size("VmRSS")
+{work}
+mx.nd.waitall()
+print(size("VmHWM") - before)""")
+
+
+def memory():
+    setup = """net, x = vision.resnet18_v1(), mx.nd.random.normal(shape=(32, 3, 224, 224))
+mxinit.initialize(net, mxinit.Kaiming(), x)"""
+    ours = peak_growth(setup, "mxinit.record(net, x)")
+    step = peak_growth(setup + "\nstep = training_step(net, x)", "step()")
+    result = f"{ours / step:.2f}× a training step's ({ours:,.0f} MB, {step:,.0f} MB)"
+    yield "Peak memory of record, ResNet-18, batch 32 of 224×224", result, "", None
+    setup = "net = mx.gluon.nn.Embedding(2**20, 512)\nnet.initialize(mxinit.Normal())"
+    extra = peak_growth(setup, "mxinit.initialize(net, mxinit.Kaiming(), force=True)")
+    yield "mxinit.initialize, a 2 GB embedding", f"{extra / 2048:.2f} extra copies", "", None
 
 
 def footprint():

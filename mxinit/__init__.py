@@ -7,21 +7,21 @@ import importlib
 from types import ModuleType
 
 from . import _compat  # noqa: F401  (first: it makes mxnet importable)
-from .analysis.calibrate import calibrate
-from .analysis.callbacks import ActivationRecorder
-from .analysis.diagnose import Diagnosis, diagnose
-from .analysis.record import record
-from .analysis.suggest import suggest
-from .analysis.trace import Trace
+from .diagnosis.diagnose import Diagnosis, diagnose
 from .errors import MxinitError
 from .experiments.mlp import MLP
 from .initializers.config import load, loads
-from .initializers.constant import Constant
+from .initializers.constant import Constant, Keep
 from .initializers.distributions import Normal, Sparse, TruncatedNormal, Uniform
 from .initializers.gains import gain
 from .initializers.layer_specific import Bilinear, LSTMBias
 from .initializers.orthogonal import DeltaOrthogonal, Identity, Mirrored, Orthogonal
 from .initializers.variance import Glorot, Kaiming, LeCun, VarianceScaling, Xavier
+from .measure.record import record
+from .measure.trace import Trace
+from .monitor import ActivationRecorder
+from .repair.calibrate import calibrate
+from .repair.suggest import suggest
 from .schemes import presets
 from .schemes.initialize import initialize
 from .schemes.presets import KerasDefault, PyTorchDefault
@@ -41,6 +41,7 @@ __all__ = [
     "Glorot",
     "Identity",
     "Kaiming",
+    "Keep",
     "KerasDefault",
     "LSTMBias",
     "LeCun",

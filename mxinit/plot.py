@@ -9,8 +9,8 @@ from typing import Any
 import matplotlib.figure
 import numpy as np
 
-from .analysis.trace import LayerStats, Trace
 from .errors import MxinitError, choice
+from .measure.trace import LayerStats, Trace
 
 __all__ = ["depth", "histograms", "report", "training"]
 

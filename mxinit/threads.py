@@ -9,6 +9,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 
+import numpy as np
+
 
 def thread_count() -> int:
     """The threads that one call may use: OMP_NUM_THREADS, or else the cores we may run on."""
@@ -27,7 +29,7 @@ def in_parallel(work: Callable[[int], None], count: int) -> None:
     failures: list[BaseException] = []
 
     def drain(busy: threading.Lock) -> None:
-        with busy:
+        with busy, np.errstate(all="ignore"):  # the caller's setting holds in its own thread only
             try:
                 for number in pending:
                     if failures:

@@ -13,7 +13,7 @@ from examples import deep_nets
 from tests import nets
 from tests.helpers import export, imported, python, small_cnn, small_symbol
 
-MODEL = "net-symbol.json"
+MODEL, PARAMS = "net-symbol.json", "net-0000.params"
 
 
 @pytest.fixture
@@ -83,6 +83,19 @@ def test_a_saved_backbone_with_a_config_for_the_head(run, tmp_path):
     assert "it lacks 2" in run(*arguments)[2]
     first = json.loads(run(*arguments, "--init", "head.json")[1])["layers"][0]
     assert first["std"] == mxinit.record(imported(MODEL, "net-0000.params"), deep_nets.BATCH)[0].std
+
+
+@pytest.mark.parametrize("head", [None, 7])
+def test_suggest_keeps_a_checkpoint_that_lacks_the_head_or_has_another(run, head):
+    saved = {k: v + mx.nd.random.normal(0, 0.1, v.shape) for k, v in mx.nd.load(PARAMS).items()}
+    body = {name: array for name, array in saved.items() if "dense30" not in name}
+    other = {k: v[:head] for k, v in saved.items() if head and k not in body}
+    mx.nd.save("body.params", {**body, **other})
+    code, out, _ = run(MODEL, "--data", "batch.npy", "--params", "body.params", "--suggest", "a")
+    assert code in (0, 1) and "it has no" in out
+    net = imported(MODEL, PARAMS)
+    report = mxinit.initialize(net, mxinit.load("a"), deep_nets.BATCH, force=True)
+    assert {row.name for row in report.rows if row.rule == "kept"} == {k[4:] for k in body}
 
 
 @pytest.mark.parametrize("names", [("left", "right"), ("data", "meta")])

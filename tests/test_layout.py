@@ -1,4 +1,5 @@
 import ast
+import graphlib
 import importlib.util
 
 import mxinit
@@ -7,8 +8,9 @@ from tests.helpers import ROOT
 
 # A module may import from its own level and from those after it.
 LEVELS = [
-    *("__main__", "cli", "check", "experiments", "plot", "analysis", "schemes", "initializers"),
-    *("model", "sampling", "threads", "tables", "files", "errors", "_compat", "__version__"),
+    *("__main__", "cli", "experiments", "plot", "monitor", "repair", "diagnosis", "measure"),
+    *("schemes", "initializers", "model", "sampling", "threads", "tables", "files", "errors"),
+    *("_compat", "__version__"),
 ]
 
 
@@ -28,6 +30,17 @@ def test_imports_point_one_way():
         (user, used[1]) for user, used in imports() if used[0] == "mxinit" and user != "__init__"
     }
     assert {(a, b) for a, b in edges if LEVELS.index(a) > LEVELS.index(b)} == set()
+
+
+def test_no_file_imports_itself_through_others():
+    uses = {}
+    for path in (ROOT / "mxinit").rglob("*.py"):
+        parts = path.relative_to(ROOT).with_suffix("").parts
+        found = (n for n in ast.walk(ast.parse(path.read_bytes())) if isinstance(n, ast.ImportFrom))
+        names = ("." * node.level + (node.module or node.names[0].name) for node in found)
+        used = {importlib.util.resolve_name(name, ".".join(parts[:-1])) for name in names}
+        uses[".".join(parts).removesuffix(".__init__")] = used
+    assert set(graphlib.TopologicalSorter(uses).static_order()) >= set(uses)
 
 
 def test_matplotlib_and_mxnet_stay_where_they_belong():

@@ -28,7 +28,10 @@ def seeded_values(text):
         )
     elif isinstance(init, (mxinit.Sparse, mxinit.Constant)):
         layer = gluon.nn.Dense(2, in_units=2)
-    mxinit.initialize(layer, init, seed=1)
+    elif isinstance(init, mxinit.Keep):  # it needs values to keep
+        layer.initialize(mxinit.Constant(7))
+        init = mxinit.Scheme([mxinit.Rule("zeros", role="bias")], init)
+    mxinit.initialize(layer, init, seed=1, force=isinstance(init, mxinit.Scheme))
     values = np.concatenate([p.data().asnumpy().ravel() for p in layer.collect_params().values()])
     values = values[values != 0]
     return values[np.linspace(0, len(values) - 1, 5).astype(int)]

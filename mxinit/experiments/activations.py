@@ -7,10 +7,10 @@ from typing import Any
 import mxnet as mx
 import numpy as np
 
-from ..analysis.record import record
-from ..analysis.trace import LayerStats
 from ..initializers.distributions import Normal
 from ..initializers.variance import Kaiming, Xavier
+from ..measure.record import record
+from ..measure.trace import LayerStats
 from ..plot import COLORS, draw_histogram, new_figure
 from .flower import Progress
 from .mlp import MLP

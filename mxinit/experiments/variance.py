@@ -5,8 +5,8 @@ from __future__ import annotations
 import mxnet as mx
 import numpy as np
 
-from ..analysis.record import record
 from ..initializers.variance import VarianceScaling
+from ..measure.record import record
 from ..plot import COLORS, new_figure
 from .flower import Progress
 from .mlp import MLP

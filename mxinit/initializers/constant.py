@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import reprlib
-from typing import Any
+from typing import Any, NoReturn
 
 import mxnet as mx
 import numpy as np
@@ -57,6 +57,28 @@ class Constant(Initializer):
     def to_stock(self) -> mx.init.Initializer:
         """`mx.init.Constant`."""
         return mx.init.Constant(np.array(self.value) if np.ndim(self.value) else self.value)
+
+
+class Keep(Initializer):
+    """Leaves a parameter as it is, also under `force`. One that has no values is an error.
+
+    A rule with `Keep` and no `role` holds for every role, running statistics included.
+
+    >>> Keep().dumps()
+    '["mxinit.keep", {}]'
+    """
+
+    random = False
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    def check(self, param: Param) -> NoReturn:
+        """Raise, since only a parameter without values is ever filled."""
+        raise MxinitError(
+            f"{param.path} is to be kept, but has no values: load them first, with "
+            "load_parameters or set_params"
+        )
 
 
 def _as_array(value: Any) -> np.ndarray:

@@ -71,5 +71,5 @@ class LSTMBias(Initializer):
         """See `Initializer.fill`."""
         out[...] = 0
         has_forget_gate = param.gates == 4 if param.layer else param.gates != 3
-        if has_forget_gate and not param.name.endswith("h2h_bias"):
+        if has_forget_gate and (param.layer or param.side != "state"):
             out.reshape(4, -1)[1] = self.forget_bias

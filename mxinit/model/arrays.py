@@ -11,9 +11,13 @@ from typing import Any
 
 import mxnet as mx
 import numpy as np
-from mxnet.base import _LIB, check_call
+from mxnet.base import _LIB, NDArrayHandle, check_call
 from mxnet.ndarray import NDArray
+from mxnet.ndarray.ndarray import _new_alloc_handle
 from mxnet.ndarray.register import _imperative_invoke as invoke
+from mxnet.ndarray.sparse import BaseSparseNDArray
+
+Form = tuple[tuple[int, ...], np.dtype, mx.Context]
 
 _KEY_DRAW = {"low": 0, "high": 2**62, "shape": 1, "dtype": "int64"}
 _per_thread = threading.local()
@@ -30,6 +34,12 @@ def classic(array: NDArray) -> NDArray:
     return array.as_nd_ndarray()
 
 
+def is_float(array: NDArray) -> bool:
+    """Whether `array` holds floats, and at least one."""
+    shape, dtype, _ = form_of(array)
+    return dtype.kind == "f" and 0 not in shape
+
+
 def in_this_mode(value: Any) -> Any:
     """An array or a symbol as the class that blocks expect in the current mode."""
     return value.as_np_ndarray() if mx.util.is_np_array() else value.as_nd_ndarray()
@@ -44,7 +54,7 @@ def fill_in_place(array: NDArray, fill: Callable[[np.ndarray], None]) -> None:
         return
     # Operators that the engine has queued on this array would otherwise run after our write.
     check_call(_LIB.MXNDArrayWaitToWrite(array.handle))
-    fill(_host_view(array))
+    fill(_host_view(array, form_of(array)))
 
 
 def hand_over(array: NDArray) -> None:
@@ -72,10 +82,61 @@ def as_numpy(array: NDArray | np.ndarray) -> np.ndarray:
     """The values of `array`, for reading at once; dense host memory is not copied."""
     if isinstance(array, np.ndarray):
         return array
-    if array.stype != "default" or array.ctx.device_type == "gpu" or not array.size:
+    form = form_of(array)
+    is_sparse = isinstance(array, BaseSparseNDArray)
+    if is_sparse or form[2].device_type == "gpu" or 0 in form[0]:
         return array.asnumpy()
     array.wait_to_read()
-    return _host_view(array)
+    return _host_view(array, form)
+
+
+def form_of(array: NDArray) -> Form:
+    """The shape, dtype and context of an array. Each takes a call to MXNet, unless we made it."""
+    return getattr(array.handle, "form", None) or (array.shape, np.dtype(array.dtype), array.ctx)
+
+
+def allocate(form: Form) -> NDArray:
+    """A dense array without values."""
+    shape, dtype, ctx = form
+    handle = _new_alloc_handle(shape, ctx, False, dtype.type)
+    handle.form = form
+    return NDArray(handle)
+
+
+def alias(array: NDArray, form: Form) -> NDArray:
+    """`array.detach()`, for a dense array of a known form."""
+    handle: Any = NDArrayHandle()
+    check_call(_LIB.MXNDArrayDetach(array.handle, ctypes.byref(handle)))
+    handle.form = form
+    return NDArray(handle)
+
+
+def copies_of(arrays: list[NDArray], ctx: mx.Context) -> list[NDArray]:
+    """Dense copies on `ctx`. One operator makes those of the float32 matrices and vectors."""
+    forms = list(map(form_of, arrays))
+    dense = [x.tostype("default") if isinstance(x, BaseSparseNDArray) else x for x in arrays]
+    plain = {
+        place: dense[place]
+        for place, (shape, dtype, home) in enumerate(forms)
+        if dtype.char == "f" and len(shape) in (1, 2) and all(shape) and home == ctx
+    }
+    if plain:
+        op, sources = op_handle("amp_multicast"), list(plain.values())
+        plain = dict(zip(plain, invoke(op, sources, ["num_outputs"], [len(plain)], None, 0, 1)))
+    copies = [plain[i] if i in plain else classic(x).copyto(ctx) for i, x in enumerate(dense)]
+    for copy, (shape, dtype, _) in zip(copies, forms):
+        copy.handle.form = shape, dtype, ctx
+    return copies
+
+
+def standard_deviation(array: NDArray | np.ndarray) -> float:
+    """The std of `array`, in float64 and piece by piece, so that a large one is not copied."""
+    values, squares = as_numpy(array).reshape(-1), 0.0
+    mean = values.sum(dtype=np.float64) / max(values.size, 1)
+    for start in range(0, values.size, 1 << 16):
+        offsets = np.subtract(values[start : start + (1 << 16)], mean, dtype=np.float64)
+        squares += np.einsum("i,i->", offsets, offsets)
+    return float(squares / max(values.size, 1)) ** 0.5
 
 
 def root_mean_square(array: NDArray) -> float:
@@ -83,15 +144,16 @@ def root_mean_square(array: NDArray) -> float:
     return float(np.sqrt(np.mean(np.square(as_numpy(array), dtype=np.float64))))
 
 
-def _host_view(array: NDArray) -> np.ndarray:
+def _host_view(array: NDArray, form: Form) -> np.ndarray:
     address = ctypes.c_void_p()
     # This also brings an array in MKLDNN's blocked layout back to the plain one.
     check_call(_LIB.MXNDArrayGetData(array.handle, ctypes.byref(address)))
+    shape, dtype = form[:2]
     interface = {
         "version": 3,
         "data": (address.value, False),
-        "shape": array.shape,
-        "typestr": np.dtype(array.dtype).str,
+        "shape": shape,
+        "typestr": dtype.str,
     }
     owner: Any = SimpleNamespace(__array_interface__=interface, keep_alive=array)
     return np.asarray(owner)
@@ -144,7 +206,8 @@ def leaves(nested: Any) -> list[Any]:
 def map_arrays(change: Callable[[Any], Any], nested: Any) -> Any:
     """`nested` with `change` applied to each MXNet or NumPy array in it."""
     if isinstance(nested, (list, tuple)):
-        return [map_arrays(change, item) for item in nested]
+        make = getattr(nested, "_make", tuple if isinstance(nested, tuple) else list)
+        return make(map_arrays(change, item) for item in nested)
     if isinstance(nested, dict):
         return {key: map_arrays(change, item) for key, item in nested.items()}
     return change(nested) if isinstance(nested, (NDArray, np.ndarray)) else nested

@@ -42,6 +42,25 @@ _CONSTANT_INIT = re.compile(r"Constant_.*_\d+")  # how a gluon.Constant names it
 _INPUT_NAME = re.compile(r"(label\d*|begin_state_\d+)$")
 _STATE_NAME = re.compile(r"((^|_)state(_cell)?|_init_[ch])$")
 _GATED_NAME = re.compile(r"(lstm|gru)p?\d*_([lr]\d+_)?[ih]2h_(weight|bias)$")
+# MXNet's recurrent layers are built of plain products. Only these names tell them apart.
+_SIDES = {"input": "i2h", "state": "h2h", "projection": "h2r"}
+_RECURRENT_NAME = re.compile(r"(.*)(i2h|h2h|h2r)_(weight|bias)")
+
+
+def side_of(name: str) -> str | None:
+    """Which product of a recurrent layer a name belongs to: "input", "state" or "projection"."""
+    named = _RECURRENT_NAME.fullmatch(name)
+    return next(side for side, tag in _SIDES.items() if tag == named[2]) if named else None
+
+
+def on_side(name: str, side: str) -> str:
+    """The name of the same parameter in another product of its recurrent layer."""
+    return _RECURRENT_NAME.sub(rf"\g<1>{_SIDES[side]}_\3", name)
+
+
+def input_glob(weight: str) -> str:
+    """A glob for the weights through which the recurrent layer of `weight` reads its input."""
+    return "*[lr]0_i2h_weight" if weight.endswith("l0_i2h_weight") else "*i2h_weight"
 
 
 def role_from_name(name: str, declared: bool = True, own_init: Any = None) -> str:
@@ -91,12 +110,18 @@ class Param:
     layer: Layer | None = None
     own_init: Any = field(default=None, compare=False)
     trainable: bool = True
+    frozen: bool = False  # it could learn, but the user has said that it must not
     parts: tuple[Param, ...] = ()  # the matrices and biases packed into a fused RNN's vector
 
     @property
     def path(self) -> str:
         """The structural path, or the name where there is none."""
         return self.paths[0] if self.paths else self.name
+
+    @property
+    def side(self) -> str | None:
+        """In a recurrent layer, the product that this is for: "input", "state" or "projection"."""
+        return side_of(self.name) if not self.layer or self.layer.kind == "rnn" else None
 
     @property
     def known(self) -> bool:
@@ -121,7 +146,7 @@ class Param:
         named = _GATED_NAME.search(self.name)
         if named:
             return 4 if named[1] == "lstm" else 3
-        if self.name.endswith("h2h_weight") and self.known and len(self.sizes) > 1:
+        if self.side == "state" and self.known and len(self.sizes) > 1:
             return {3.0: 3, 4.0: 4}.get(self.sizes[0] / self.sizes[1], 1)
         return 1
 

@@ -1,149 +1,129 @@
-"""A model as a graph of operators, and what each operator means to us."""
+"""The graph of a model: its layers, its residual branches, and the main path of the signal."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import Any
 
-WEIGHTED = ("dense", "conv", "deconv", "embedding", "rnn")
-
-_OPERATORS = {
-    "dense": "FullyConnected",
-    "conv": "Convolution Convolution_v1",
-    "deconv": "Deconvolution",
-    "embedding": "Embedding _contrib_SparseEmbedding",
-    "rnn": "RNN",
-    "norm": "BatchNorm BatchNorm_v1 _contrib_SyncBatchNorm _contrib_BatchNormWithReLU "
-    "LayerNorm InstanceNorm GroupNorm",
-    "pool": "Pooling Pooling_v1 _contrib_AdaptiveAvgPooling2D",
-    "add": "elemwise_add broadcast_add add_n _npi_add",
-    "multiply": "elemwise_mul broadcast_mul _npi_multiply",
-    "scale": "_mul_scalar _div_scalar _npi_multiply_scalar _npi_true_divide_scalar",
-    "identity": "Dropout _copy _np_copy Cast amp_cast _copyto",
-    "reshape": "Flatten Reshape _np_reshape _npx_reshape squeeze _np_squeeze",
-    "stop": "BlockGrad",
-    "loop": "_foreach _while_loop _cond",
-    # These compute their own gradient from a label, and ignore the one that they are given.
-    "loss": "SoftmaxOutput LinearRegressionOutput LogisticRegressionOutput MAERegressionOutput "
-    "SVMOutput",
-}
-KINDS = {op: kind for kind, ops in _OPERATORS.items() for op in ops.split()}
-_PLAIN_ACTIVATION = re.compile(r"(?:_np[ix]_)?(relu|sigmoid|tanh|softsign|hard_sigmoid)")
-_ACT_TYPES = {"leaky": "leaky_relu", "rrelu": "leaky_relu", "softrelu": "softplus"}
+from .description import on_side, side_of
+from .nodes import WEIGHTED, Node, upstream
 
 
-@dataclass(eq=False, repr=False)
-class Node:
-    """An operator call, or with `op` "null" a variable: a parameter or an input."""
+class Graph:
+    """`nodes` is all that `outputs` need, inputs first; `flow` is the part that carries data."""
 
-    op: str
-    name: str
-    attrs: dict[str, str] = field(default_factory=dict)
-    inputs: list[Node] = field(default_factory=list)
-    is_param: bool = False
-    shape: tuple[int, ...] = ()  # of the first output, once it has run
-
-    def __post_init__(self) -> None:
-        self.carries_data: bool = (
-            not self.is_param if self.op == "null" else any(i.carries_data for i in self.inputs)
-        )
-
-    @property
-    def sources(self) -> list[Node]:
-        """The inputs that depend on the data."""
-        return [node for node in self.inputs if node.carries_data]
+    def __init__(self, outputs: list[Node], ports: Sequence[int] = ()) -> None:
+        self.outputs, self.ports = outputs, ports
+        self.nodes = upstream(outputs)
+        self.flow = [node for node in self.nodes if node.carries_data]
+        self.users: dict[Node, list[Node]] = defaultdict(list)
+        params = {node.name for node in self.nodes if node.is_param}
+        for node in self.flow:
+            for source in node.sources:
+                self.users[source].append(node)
+            weight = node.weight if node.kind != "rnn" else None
+            if weight and side_of(weight):
+                sides = on_side(weight, "input"), on_side(weight, "state")
+                if params.issuperset(sides):
+                    node.cell, node.reads_state = sides[1], weight == sides[1]
 
     @cached_property
-    def activation(self) -> str | None:
-        """The name of the activation function that this node applies, if it is one."""
-        if self.op in ("Activation", "LeakyReLU"):
-            act_type = self.attrs.get("act_type", "leaky")
-            return _ACT_TYPES.get(act_type, act_type)
-        if self.op in ("_maximum_scalar", "_npi_maximum_scalar") and self.number("scalar", 1) == 0:
-            return "relu"
-        if self.op in ("clip", "_npi_clip") and self.number("a_min", 1) == 0:
-            return "relu6" if self.number("a_max", 0) == 6 else None
-        if KINDS.get(self.op) == "multiply" and len(self.inputs) == 2:
-            for value, gate in (self.inputs, self.inputs[::-1]):
-                if gate.activation == "sigmoid" and gate.inputs[0].behind("scale") is value:
-                    return "silu"
-        plain = _PLAIN_ACTIVATION.fullmatch(self.op)
-        return plain[1] if plain else None
+    def branches(self) -> dict[Node, Node]:
+        """For each residual addition, the input that is its branch."""
+        # As bit sets over `flow`: the layers, and the model's inputs, that a node depends on.
+        layers: dict[Node, int] = {}
+        origins: dict[Node, int] = {}
+        found = {}
+        for position, node in enumerate(self.flow):
+            layers[node] = (node.kind in WEIGHTED and not node.cell) << position
+            origins[node] = (node.op == "null") << position
+            for source in node.sources:
+                layers[node] |= layers[source]
+                origins[node] |= origins[source]
+            if node.kind != "add" or len(node.sources) != 2:
+                continue
+            for branch, shortcut in (node.sources, node.sources[::-1]):
+                on_branch = bin(layers[branch] & ~layers[shortcut]).count("1")
+                on_shortcut = bin(layers[shortcut] & ~layers[branch]).count("1")
+                if origins[branch] & origins[shortcut] and on_shortcut <= min(1, on_branch - 1):
+                    found[node] = branch
+        return found
+
+    def downstream(self, starts: Iterable[Node]) -> set[Node]:
+        """The nodes that depend on one of `starts`."""
+        starts, found = set(starts), set()
+        for node in self.nodes:
+            if any(source in found or source in starts for source in node.inputs):
+                found.add(node)
+        return found
+
+    def only_user(self, node: Node) -> Node | None:
+        """The one node that reads `node`. The gate inside a SiLU does not count."""
+        users = self.users[node]
+        silu = [user for user in users if user.activation == "silu"]
+        if len(users) == 2 and silu and node.activation != "sigmoid":
+            return silu[0]
+        return users[0] if len(users) == 1 and node not in self.outputs else None
+
+    def after(self, node: Node, *skipped: str) -> Node | None:
+        """The only user of `node` that is not of a `skipped` kind, looking through those."""
+        user = self.only_user(node)
+        while user and user.kind in skipped:
+            user = self.only_user(user)
+        return user
+
+    def feeds_norm(self, node: Node) -> bool:
+        """Whether `node` goes straight into a norm layer, which makes its scale irrelevant."""
+        user = self.after(node, "identity")
+        return user is not None and user.kind == "norm"
 
     @cached_property
-    def kind(self) -> str:
-        """A layer kind, another key of the operator table, "activation", "custom" or "other"."""
-        if not self.carries_data:
-            return "other"
-        if self.activation:
-            return "activation"
-        if self.op in ("dot", "_np_dot") and self.inputs[1].is_param:
-            return "dense"
-        kind = KINDS.get(self.op, "other")
-        if kind in ("add", "multiply", "other") and len(self.sources) < 2:
-            return "custom" if any(node.is_param for node in self.inputs) else "other"
-        return kind
+    def heads(self) -> list[Node]:
+        """The last weighted layers. A detector has several, at different depths."""
+        inner: set[Node] = set()
+        for node in reversed(self.flow):
+            if node in inner or node.kind in WEIGHTED:
+                inner.update(node.sources)
+        return [node for node in self.flow if node.kind in WEIGHTED and node not in inner]
 
-    def behind(self, *kinds: str) -> Node:
-        """This node or, if it is of one of `kinds`, the first one upstream that is not."""
-        node = self
-        while node.inputs and KINDS.get(node.op) in kinds:
-            node = node.inputs[0]
-        return node
+    @cached_property
+    def main_paths(self) -> list[list[Node]]:
+        """For each output, the way to it through the most layers, from the input on.
 
-    def params_at(self, position: int) -> list[Node]:
-        """The parameters that are this input, through casts and a fused RNN's packing."""
-        if position >= len(self.inputs):
+        It takes the shortcut around a residual branch, and never leads through a gate or back in
+        time, because a healthy net may carry little signal or gradient in those places.
+        """
+        rank: dict[Node, tuple[int, int]] = {}  # the layers on the way, and the latest of them
+        previous: dict[Node, Node | None] = {}
+        for position, node in enumerate(self.flow):
+            best = max(self._ways_into(node), key=rank.__getitem__, default=None)
+            previous[node], rank[node] = best, rank[best] if best else (0, 0)
+            if node.reads_state:
+                rank[node] = (-1, 0)
+            elif node.kind in WEIGHTED:
+                rank[node] = (rank[node][0] + 1, position)
+        paths = []
+        for output in dict.fromkeys(self.outputs):
+            path, step = [], output if output.carries_data else None
+            while step:
+                path.append(step)
+                step = previous[step]
+            paths.append(path[::-1])
+        return paths
+
+    def _ways_into(self, node: Node) -> list[Node]:
+        if node.kind == "stop":
             return []
-        node = self.inputs[position].behind("identity")
-        if node.op.endswith("rnn_param_concat"):
-            packed = [part.behind("identity", "reshape") for part in node.inputs]
-            return [part for part in packed if part.is_param]
-        return [node] if node.is_param else []
-
-    def number(self, attr: str, default: float) -> float:
-        """A numeric attribute."""
-        text = self.attrs.get(attr, "None")
-        return default if text == "None" else float(text)
-
-    def sizes(self, attr: str) -> tuple[int, ...]:
-        """An attribute that is a tuple of integers."""
-        return tuple(map(int, re.findall(r"-?\d+", self.attrs.get(attr, ""))))
-
-    def flag(self, attr: str, default: bool = False) -> bool:
-        """A boolean attribute."""
-        return self.attrs.get(attr, str(default)).lower() in ("true", "1")
+        if node.kind in WEIGHTED:
+            return node.sources[:1]
+        ways = [source for source in node.sources if source is not self.branches.get(node)]
+        if node.kind == "multiply" or node.activation == "silu":
+            return [way for way in ways if not _is_gate(way)] or ways
+        return ways
 
 
-def upstream(outputs: Iterable[Node]) -> list[Node]:
-    """Every node that `outputs` need, inputs first, in the order that MXNet exports them."""
-    order: list[Node] = []
-    seen: set[Node] = set()
-    stack = [(node, False) for node in reversed(list(outputs))]
-    while stack:
-        node, ready = stack.pop()
-        if ready:
-            order.append(node)
-        elif node not in seen:
-            seen.add(node)
-            stack += [(node, True), *((source, False) for source in reversed(node.inputs))]
-    return order
-
-
-def to_json(symbol: Any) -> str:
-    """A symbol's JSON. By default MXNet strips AMP's casts from a copy, and leaks that copy."""
-    return symbol.tojson(remove_amp_cast=False)
-
-
-def from_json(graph: dict[str, Any], params: Collection[str]) -> list[Node]:
-    """The outputs of a symbol's JSON. The bodies of control-flow operators become their inputs."""
-    nodes: list[Node] = []
-    for entry in graph["nodes"]:
-        inputs = [nodes[source[0]] for source in entry["inputs"]]
-        inputs += [head for body in entry.get("subgraphs", ()) for head in from_json(body, params)]
-        is_param = entry["op"] == "null" and entry["name"] in params
-        nodes.append(Node(entry["op"], entry["name"], entry.get("attrs", {}), inputs, is_param))
-    return [nodes[head[0]] for head in graph["heads"]]
+def _is_gate(node: Node) -> bool:
+    while node.kind in ("other", "reshape", "scale") and len(node.sources) == 1:  # as in 1 - z
+        node = node.sources[0]
+    return node.activation in ("sigmoid", "hard_sigmoid")

@@ -1,24 +1,25 @@
-"""Run a symbol through a Tracer, node by node."""
+"""Run a symbol through a Capture, node by node."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import mxnet as mx
+import numpy as np
 from mxnet.ndarray import NDArray
 
 from ..errors import MxinitError
-from .graph import KINDS, to_json
-from .tracing import Operator, Tracer, without_noise
+from .capture import Capture, computes_in, runnable, without_dropout
+from .nodes import KINDS, Operator, to_json
 
 
 def interpret(
     symbol: mx.sym.Symbol,
     inputs: dict[str, NDArray],
     weight: Callable[[str], NDArray | None],
-    tracer: Tracer,
+    capture: Capture,
 ) -> list[NDArray]:
     """The outputs of `symbol`. `weight` gives a parameter by name, or None if there is none.
 
@@ -28,6 +29,8 @@ def interpret(
     nodes = graph["nodes"]
     results: dict[int, list[NDArray]] = {}
     inferred: dict[int, tuple[int, ...]] = {}
+    last_use = {source[0]: i for i, entry in enumerate(nodes) for source in entry["inputs"]}
+    last_use.update({head[0]: len(nodes) for head in graph["heads"]})
 
     def value(source: list[int]) -> NDArray:
         if source[0] not in results:
@@ -39,6 +42,7 @@ def interpret(
         return results[source[0]][source[1]]
 
     for position, entry in enumerate(nodes):
+        _make_dense(entry)
         op, sources = entry["op"], entry["inputs"]
         if op == "null":
             continue
@@ -50,22 +54,46 @@ def interpret(
             # A recurrent layer's first state leaves its batch size to shape inference.
             inferred = inferred or _output_shapes(symbol, inputs)
             attrs["shape"] = str(inferred.get(position, attrs["shape"]))
-        results[position] = tracer.call(
+        results[position] = capture.call(
             op,
             attrs,
             [value(source) for source in sources],
             name=entry["name"].removesuffix("_fwd"),
             run=_control_flow(entry) if "subgraphs" in entry else None,
         )
+        for source in sources:
+            if last_use[source[0]] == position:
+                results.pop(source[0], None)
     return [value(head) for head in graph["heads"]]
+
+
+def trainable(symbol: mx.sym.Symbol, inputs: Collection[str], ctx: mx.Context) -> mx.sym.Symbol:
+    """`symbol` as `interpret` runs it, but with its dropout, and for MXNet to run as a whole."""
+    graph = json.loads(to_json(symbol))
+    for entry in graph["nodes"]:
+        _make_dense(entry)
+        attrs = entry["attrs"] = runnable(entry["op"], entry.get("attrs", {}), ctx)
+        attrs.pop("__shape__", None)  # batches have any size
+        if attrs.get("__dtype__") == "2" and not computes_in(np.dtype("float16"), ctx):
+            del attrs["__dtype__"]
+        if _lacks_label(entry, graph["nodes"], inputs):
+            entry.update(op="_copy", attrs={}, inputs=entry["inputs"][:1])
+    return mx.sym.load_json(json.dumps(graph))
+
+
+def _make_dense(entry: dict[str, Any]) -> None:
+    """A replica holds the weights of a symbol, and their gradients, as dense arrays."""
+    entry["op"] = entry["op"].replace("_contrib_SparseEmbedding", "Embedding")
+    for key in ("sparse_grad", "deterministic", "__storage_type__"):
+        entry.get("attrs", {}).pop(key, None)
 
 
 def _is_annotation(key: str) -> bool:
     return key.startswith("__") or key in ("ctx_group", "lr_mult", "wd_mult", "force_mirroring")
 
 
-def _lacks_label(entry: dict[str, Any], nodes: list[Any], inputs: dict[str, NDArray]) -> bool:
-    if KINDS.get(entry["op"]) != "loss":
+def _lacks_label(entry: dict[str, Any], nodes: list[Any], inputs: Collection[str]) -> bool:
+    if KINDS.get(entry["op"]) != "loss" or len(entry["inputs"]) < 2:
         return False
     label = nodes[entry["inputs"][1][0]]
     while label["inputs"]:
@@ -109,5 +137,5 @@ def _quieted(entry: dict[str, Any]) -> dict[str, Any]:
         {**body, "nodes": [_quieted(node) for node in body["nodes"]]}
         for body in entry.get("subgraphs", ())
     ]
-    attrs = without_noise(entry["op"], entry.get("attrs", {}))
+    attrs = without_dropout(entry["op"], entry.get("attrs", {}))
     return {**entry, "attrs": attrs, **({"subgraphs": bodies} if bodies else {})}

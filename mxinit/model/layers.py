@@ -3,29 +3,26 @@
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from .description import Layer, Param
-from .graph import WEIGHTED, Node, upstream
+from .description import Layer, Param, on_side, side_of
+from .graph import Graph
+from .nodes import WEIGHTED, Node
 
 _GATES = {"lstm": 4, "gru": 3, "rnn_relu": 1, "rnn_tanh": 1}
 _NORM_ROLES = ("gamma", "beta", "running_mean", "running_var")
-_CELL_WEIGHT = re.compile(r"(.*)(i2h|h2h|h2r)_weight")
 
 
-def read_layers(params: dict[str, Param], outputs: list[Node], ordered: bool) -> dict[str, Param]:
+def read_layers(params: dict[str, Param], graph: Graph, ordered: bool) -> dict[str, Param]:
     """`params` with layers and roles, in graph order. A shared one belongs to its first user."""
     found: dict[str, Param] = {}
     indices: dict[str, int] = {}
     feeding: dict[Node, int | None] = {}  # the weighted layer that a node comes straight from
-    for node in upstream(outputs):
+    for node in graph.nodes:
         index = feeding.get(node.sources[0]) if len(node.sources) == 1 else None
-        weights = node.params_at(1)
-        if ordered and weights and node.kind in WEIGHTED:
-            identity = _cell_of(weights[0].name, params)
-            index = indices.setdefault(identity or weights[0].name, len(indices))
+        if ordered and node.weight:
+            index = indices.setdefault(node.cell or node.weight, len(indices))
         elif node.kind in WEIGHTED:
             index = None
         feeding[node] = None if node.kind == "norm" else index
@@ -50,20 +47,15 @@ def _used_by(node: Node, params: dict[str, Param], index: int | None) -> Iterato
         yield from (replace(param, role="weight", layer=layer) for param in at(1))
         yield from (replace(param, role="bias", layer=layer) for param in at(2))
     elif node.kind == "norm":
+        layer, frozen = Layer("norm", index), any(p.frozen for p in at(2) or at(1))
         for position, role in enumerate(_NORM_ROLES, start=1):
-            yield from (replace(p, role=role, layer=Layer("norm", index)) for p in at(position))
+            for param in at(position):  # the statistics of a frozen layer are frozen with it
+                held = frozen if role.startswith("running") else param.frozen
+                yield replace(param, role=role, layer=layer, frozen=held)
     elif node.activation == "prelu":
         yield from (replace(param, role="alpha") for param in at(1))
     elif node.kind == "loss":
         yield from (replace(param, role="input") for param in at(1))
-
-
-def _cell_of(weight: str, params: dict[str, Param]) -> str | None:
-    """The name of the hidden-to-hidden weight, if `weight` belongs to a recurrent cell."""
-    named = _CELL_WEIGHT.fullmatch(weight)
-    if named and f"{named[1]}h2h_weight" in params and f"{named[1]}i2h_weight" in params:
-        return f"{named[1]}h2h_weight"
-    return None
 
 
 def _weighted_layer(
@@ -79,13 +71,12 @@ def _weighted_layer(
         channels_last=node.attrs.get("layout", "").endswith("C"),
         inputs_first=node.kind == "deconv" or ("dot" in node.op and not node.flag("transpose_b")),
     )
-    cell = _cell_of(weight.name, params)
-    if not cell:
+    if not node.cell:
         return layer
-    recurrent = params[cell].shape or (0, 0)
-    projection = params.get(cell.replace("h2h_weight", "h2r_weight"))
+    recurrent = params[node.cell].shape or (0, 0)
+    projection = params.get(on_side(node.cell, "projection"))
     hidden = ((projection and projection.shape) or recurrent)[-1 if layer.channels_last else 1]
-    gated = hidden and not weight.name.endswith("h2r_weight")
+    gated = hidden and side_of(weight.name) != "projection"
     return replace(layer, kind="rnn", gates=recurrent[0] // hidden if gated else 1, hidden=hidden)
 
 
@@ -93,7 +84,8 @@ def _fused_rnn(node: Node, used: list[Param], index: int | None) -> Iterator[Par
     gates, hidden = _GATES[node.attrs["mode"]], int(node.number("state_size", 0))
 
     def describe(param: Param) -> Param:
-        layer = Layer("rnn", index, gates=1 if "h2r_" in param.name else gates, hidden=hidden)
+        stacked = 1 if side_of(param.name) == "projection" else gates
+        layer = Layer("rnn", index, gates=stacked, hidden=hidden)
         return replace(param, role="bias" if param.name.endswith("bias") else "weight", layer=layer)
 
     if len(used) == 1 and used[0].known:

@@ -1,11 +1,11 @@
-"""A bound Module or BucketingModule as a Model."""
+"""A Module or a BucketingModule as a Model."""
 
 from __future__ import annotations
 
 import json
 import weakref
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from functools import cached_property
 from typing import Any
 
 import mxnet as mx
@@ -13,13 +13,13 @@ import numpy as np
 from mxnet.ndarray import NDArray
 
 from ..errors import MxinitError
-from .arrays import arrays_in, classic, to_mxnet
-from .base import Model, Substitute
+from .arrays import as_numpy, classic
+from .base import Model, forget_state
 from .description import Param, role_from_name
-from .graph import from_json, to_json
-from .interpreter import interpret
+from .graph import Graph
 from .layers import read_layers
-from .tracing import Tracer
+from .nodes import from_json, to_json
+from .worker import in_worker
 
 # Modules that mxinit has written. In these, a layer of zeros is zero on purpose.
 _written: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -31,150 +31,127 @@ class ModuleModel(Model):
     default_scale = 0.01
 
     def __init__(self, module: Any) -> None:
-        self._module = module
+        self.source = module
 
     @property
-    def _bound(self) -> mx.mod.Module:
-        if not self._module.binded:
+    def bound(self) -> mx.mod.Module:
+        """The plain Module that holds the arrays."""
+        if not self.source.binded:
             raise MxinitError("the Module is not bound: call module.bind(data_shapes, ...) first")
-        return getattr(self._module, "_curr_module", self._module)
+        return getattr(self.source, "_curr_module", self.source)
 
-    def _arrays(self) -> dict[str, NDArray]:
-        if self._module.params_initialized:
-            self._module.get_params()  # brings the host copies up to date
-        bound = self._bound
-        held = {**bound._arg_params, **bound._aux_params}
-        # A checkpoint can hold more than the symbol uses.
-        return {name: held[name] for name in bound._param_names + bound._aux_names if name in held}
+    @cached_property
+    def _plain(self) -> mx.mod.Module:
+        module = self.source
+        if isinstance(module, mx.mod.BucketingModule) and not module.binded:
+            # `fit` binds only after `scheme.bind`.
+            return mx.mod.Module(
+                *module._call_sym_gen(module._default_bucket_key),
+                state_names=module._state_names,
+                fixed_param_names=module._fixed_param_names,
+            )
+        return getattr(module, "_curr_module", module)
 
-    def describe(self, data: Sequence[Any] = ()) -> dict[str, Param]:
-        """See `Model.describe`."""
-        module = self._module
-        arrays = {}
-        if module.binded:
-            module = self._bound
-            executor = module._exec_group.execs[0]
-            arrays = {**executor.arg_dict, **executor.aux_dict}
-        elif isinstance(module, mx.mod.BucketingModule):  # `fit` binds only after `scheme.bind`
-            default = module._call_sym_gen(module._default_bucket_key)
-            module = mx.mod.Module(*default, state_names=module._state_names)
+    def device_arrays(self) -> dict[str, list[NDArray]]:
+        """Each parameter on each device. `get_params` would write to the Module's host copies."""
+        group = self.bound._exec_group
+        names = [name for name in group.arg_names if name in group.param_names]
+        return dict(zip(names + group.aux_names, group.param_arrays + group.aux_arrays))
+
+    def declared(self) -> dict[str, Param]:
+        """Every parameter by name. Shapes are known once the Module is bound."""
+        module = self._plain
+        arrays = self.device_arrays() if module.binded else {}
         attrs, params = module.symbol.attr_dict(), {}
         for name in module._param_names + module._aux_names:
-            own_init, array = attrs.get(name, {}).get("__init__"), arrays.get(name)
+            saved, array = attrs.get(name, {}), arrays.get(name, [None])[0]
+            role = role_from_name(name, False, saved.get("__init__"))
+            could_learn = name in module._param_names and role != "constant"
+            fixed = name in module._fixed_param_names or not float(saved.get("__lr_mult__", 1))
             params[name] = Param(
                 name,
                 None if array is None else array.shape,
                 np.dtype("float32" if array is None else array.dtype),
-                role_from_name(name, False, own_init),
-                own_init=own_init,
-                trainable=name in module._param_names and name not in module._fixed_param_names,
+                role,
+                own_init=saved.get("__init__"),
+                trainable=could_learn and not fixed,
+                frozen=could_learn and fixed,
             )
-        return read_layers(params, from_json(json.loads(to_json(module.symbol)), params), True)
+        return params
 
-    def filled(self) -> Collection[str]:
-        """See `Model.filled`.
+    def described(self) -> tuple[dict[str, Param], Graph]:
+        """The parameters with their layers, and the graph that they were read from."""
+        params = self.declared()
+        graph = Graph(from_json(json.loads(to_json(self._plain.symbol)), params))
+        return read_layers(params, graph, True), graph
+
+    def held(self) -> dict[str, NDArray]:
+        """The arrays that a forward pass would use, if the Module counts as initialized."""
+        if not self.source.params_initialized:
+            return {}
+        loaded = {*self.bound._arg_params, *self.bound._aux_params}
+        return {name: on[0] for name, on in self.device_arrays().items() if name in loaded}
+
+    def values(self) -> dict[str, NDArray]:
+        """The arrays on the first device.
 
         A Module has one flag for all its parameters. A layer that a partial load skipped is told
         by being zero throughout.
         """
-        if not self._module.params_initialized:
-            return ()
-        arrays = self._arrays()
-        if self._module in _written:
-            return arrays.keys()
+        arrays = self.held()
+        if not arrays or self.source in _written:
+            return arrays
         layers = defaultdict(list)
-        for name, param in self.describe().items():
-            layers[param.layer or name].append(name)
+        for name, param in self.described()[0].items():
+            if name in arrays:
+                layers[param.layer or name].append(name)
         return {
-            name
+            name: arrays[name]
             for names in layers.values()
-            if any(name in arrays and arrays[name].asnumpy().any() for name in names)
+            if any(as_numpy(arrays[name]).any() for name in names)
             for name in names
         }
 
-    def read(self, name: str) -> NDArray:
-        """See `Model.read`."""
-        return self._arrays()[name]
+    def context(self) -> mx.Context:
+        """The Module's first context."""
+        return self.source._context[0] if not self.source.binded else self.bound._context[0]
 
-    def write(self, values: dict[str, np.ndarray], ctx: Any = None) -> None:
-        """See `Model.write`."""
-        bound = self._bound
-        if ctx is not None and set(_as_list(ctx)) != set(bound._context):
+    def was_updated(self, name: str) -> bool:
+        """Whether the Module's optimizer has stepped this parameter."""
+        updater = self.bound._updater
+        return bool(updater) and any(index in updater.states for index in self._indices(name))
+
+    def _indices(self, name: str) -> list[int]:
+        names, devices = self.bound._exec_group.param_names, len(self.bound._context)
+        return [names.index(name) * devices + i for i in range(devices)] if name in names else []
+
+    @in_worker
+    def write(self, values: dict[str, NDArray], ctx: Any = None) -> None:
+        """Set parameters, on the host and on each device."""
+        bound = self.bound
+        contexts = [ctx] if isinstance(ctx, mx.Context) else ctx
+        if contexts and set(contexts) != set(bound._context):
             raise MxinitError(f"a Module keeps the contexts it was built with, {bound._context}")
         if bound.optimizer_initialized and bound._update_on_kvstore:
             raise MxinitError(
                 "the kvstore already holds this Module's weights, and would undo the change at "
                 "the next update: initialize before init_optimizer or fit"
             )
-        held = self._arrays()
-        before = {name: held[name].copy() if name in held else None for name in values}
-        was_initialized = self._module.params_initialized
-        try:
-            self._set({name: classic(to_mxnet(array)) for name, array in values.items()})
-        except BaseException:
-            self._set({name: array for name, array in before.items() if array is not None})
-            self._module.params_initialized = bound.params_initialized = was_initialized
-            raise
-        _written.add(self._module)
-
-    def _set(self, arrays: dict[str, NDArray]) -> None:
-        bound = self._bound
+        on_devices = self.device_arrays()
+        arrays = {name: classic(array) for name, array in values.items()}
         for name, array in arrays.items():
-            store = bound._aux_params if name in bound._aux_names else bound._arg_params
+            if on_devices[name][0].stype != "default":
+                arrays[name] = array.tostype(on_devices[name][0].stype)
+        for name, array in arrays.items():
             # Replaced, not overwritten: the old array may be one that the user loaded and holds.
-            sparse = name in store and store[name].stype != "default"
-            store[name] = array.tostype(store[name].stype) if sparse else array
-        bound._exec_group.set_params(bound._arg_params, bound._aux_params, allow_extra=True)
-        self._module.params_initialized = bound.params_initialized = True
+            (bound._aux_params if name in bound._aux_names else bound._arg_params)[name] = array
+            for copy in on_devices[name]:
+                array.copyto(copy)
+            self.reset_optimizer(name)
+        self.source.params_initialized = bound.params_initialized = True
+        _written.add(self.source)
 
-    def _context(self) -> mx.Context:
-        return self._bound._context[0]
-
-    def _dtype(self) -> np.dtype:
-        return np.dtype(self._bound.data_shapes[0].dtype)
-
-    def _forward(
-        self,
-        tracer: Tracer,
-        inputs: list[Any],
-        labels: list[NDArray],
-        substitute: Substitute | None,
-        bucket: Any,
-    ) -> Any:
-        bound, data = self._bound, arrays_in(inputs)
-        symbol, names, label_names = bound.symbol, bound.data_names, bound.label_names
-        if bound is not self._module:
-            key = self._bucket_of(data) if bucket is None else bucket
-            symbol, names, label_names = self._module._call_sym_gen(key)
-        if len(data) != len(names):
-            raise MxinitError(f"the Module takes {len(names)} inputs {names}, not {len(data)}")
-        if not substitute and not self._module.params_initialized:
-            raise MxinitError("the Module has no weights yet: call init_params first")
-        with tracer.aside():
-            arrays, states = self._arrays(), bound._exec_group.execs[0].arg_dict
-
-        def weight(name: str) -> NDArray | None:
-            if name in bound._state_names:
-                return tracer.variable(name, states[name])
-            if name not in arrays:
-                return None
-            array = arrays[name]
-            if substitute:
-                array = to_mxnet(substitute(name, array.shape, np.dtype(array.dtype)))
-            return tracer.variable(name, array, is_param=True)
-
-        given = {**dict(zip(names, data)), **dict(zip(label_names or (), labels))}
-        with tracer.aside():
-            outputs = interpret(symbol, given, weight, tracer)
-        return outputs[0] if len(outputs) == 1 else outputs
-
-    def _bucket_of(self, data: list[NDArray]) -> Any:
-        """The bound bucket that takes these shapes, or else the current one."""
-        for key, module in self._module._buckets.items():
-            if [desc.shape[1:] for desc in module.data_shapes] == [x.shape[1:] for x in data]:
-                return key
-        return self._module._curr_bucket_key
-
-
-def _as_list(ctx: Any) -> list[mx.Context]:
-    return [ctx] if isinstance(ctx, mx.Context) else list(ctx)
+    def reset_optimizer(self, name: str) -> None:
+        """Make the optimizer forget what it has gathered about a parameter."""
+        for index in self._indices(name) if self.bound._updater else ():
+            forget_state(self.bound._updater, index)

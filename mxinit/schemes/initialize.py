@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
+import mxnet as mx
+from mxnet.ndarray import NDArray
 
-from ..errors import MxinitError
+from ..errors import MxinitError, integer
 from ..initializers.base import Initializer
 from ..initializers.config import as_initializer
+from ..initializers.constant import Keep
 from ..initializers.variance import FanScaled
-from ..model import open_model
-from .assignment import Assignment
+from ..model import describe, open_model
+from ..model.arrays import standard_deviation
 from .bound import BoundScheme
-from .plan import Plan
+from .filling import empty, fill, pieces
 from .report import Report
+from .resolver import Assignment, Resolver
 from .rule import source_of
-from .scheme import Scheme
 
 
 @dataclass(frozen=True)
@@ -45,65 +46,98 @@ def initialize(
 
     `data` resolves deferred shapes. Without `force`, parameters that hold values are kept. With
     it, those that a rule matches are rewritten, and the others only if the scheme has a default.
+    A frozen parameter is rewritten only by a rule that picks it by name or path.
     With `seed`, a parameter's values depend only on it, the path, the layer and the initializer.
-    On any error the model is left as it was.
+    The model gets all the new values, or on any error none.
     """
     init = as_initializer(init)
     if isinstance(init, BoundScheme):
         init, seed = init.scheme, init.seed if seed is None else seed
-    scheme = init if isinstance(init, Scheme) else Scheme(default=init)
+    seed = None if seed is None else integer("seed", seed)
     target = open_model(model)
-    bound, filled = BoundScheme(scheme, target, seed, data), target.filled()
-    names = _to_write(bound.plan, filled, force)
-    bound.plan.check(names)
-    values, rows = {}, []
-    for name, param in bound.plan.params.items():
-        array = None
-        if name in filled and (param.parts or name not in names):
-            array = target.read(name).asnumpy()
-        if name in names:
-            array = values[name] = np.empty(param.sizes, param.dtype) if array is None else array
-            bound.fill_parts(array, name, only_covered=name in filled)
-        for assignment, part in bound.parts(array, name) if array is not None else ():
-            written = name in names and (assignment.covered or name not in filled)
-            rows.append(_row(assignment, part, written, seed is not None))
+    resolver, held = Resolver(init, describe(target, data), target.default_scale), target.values()
+    values = draw(resolver, held, seed, force)
+    if not values:
+        raise MxinitError(f"nothing to write: {_why_nothing(resolver, force)}")
+    rows = [
+        _row(assignment, part, name in values and _rewrites(assignment, name in held), seed)
+        for name in resolver.params
+        for assignment, part in pieces(resolver.assignments(name), values.get(name, held.get(name)))
+    ]
     unseeded = [row.path for row in rows if seed is not None and row.seeded is False]
     notes = (f"Unseeded, since their initializer is not mxinit's: {', '.join(unseeded)}",)
-    report = Report(tuple(rows), notes if unseeded else ())
     target.write(values, ctx)
-    return report
+    return Report(tuple(rows), notes if unseeded else ())
 
 
-def _to_write(plan: Plan, filled: Collection[str], force: bool) -> Collection[str]:
-    names = set()
-    for name, assignments in plan.assignments.items():
-        ruled = next((assignment for assignment in assignments if assignment.by_rule), None)
-        if name in filled and ruled and not force:
+def draw(
+    resolver: Resolver, held: dict[str, NDArray], seed: int | None, force: bool
+) -> dict[str, NDArray]:
+    """New host arrays for the parameters that are to be written, in a model that has `held`."""
+    resolver.require_matches()
+    chosen = {name: resolver.assignments(name) for name in resolver.params}
+    for name, assignments in chosen.items():
+        ruled = next((a for a in assignments if a.by_rule and not a.keeps), None)
+        if name in held and ruled and not force:
             raise MxinitError(
-                f"{ruled.origin} matches {ruled.param.path}, which is already initialized: "
-                "pass force=True to overwrite it"
+                f"{ruled.origin} matches {ruled.param.path}, which is already initialized. "
+                f"{_FORCE_OR_KEEP}"
             )
-        if name not in filled or (force and any(a.covered for a in assignments)):
-            names.add(name)
-    if not names:
-        reason = "every parameter is already initialized; pass force=True to overwrite them"
-        if force or not plan.params:
-            reason = "no rule matches and there is no default" if plan.params else "no parameters"
-        raise MxinitError(f"nothing to write: {reason}")
-    return names
+    names = [
+        name
+        for name, assignments in chosen.items()
+        if name not in held or (force and any(_rewrites(a, True) for a in assignments))
+    ]
+    for name in names:
+        for assignment in chosen[name]:
+            if _rewrites(assignment, name in held):
+                assignment.check()
+    values: dict[str, NDArray] = {}
+    for name in names:
+        param = resolver.params[name]
+        in_parts = param.parts and name in held
+        array = held[name].copyto(mx.cpu()) if in_parts else empty(param.sizes, param.dtype)
+        for assignment, part in pieces(chosen[name], array):
+            if _rewrites(assignment, name in held):
+                fill(assignment, part, seed, resolver.init)
+        values[name] = array
+    return values
+
+
+_FORCE_OR_KEEP = (
+    "If those values were loaded or trained, put Rule(Keep(), path=...) first to keep them. "
+    "force=True overwrites them for good"
+)
+
+
+def _rewrites(assignment: Assignment, has_values: bool) -> bool:
+    return not has_values or (assignment.covered and not assignment.keeps)
+
+
+def _why_nothing(resolver: Resolver, force: bool) -> str:
+    assignments = [a for name in resolver.params for a in resolver.assignments(name)]
+    if not assignments:
+        return "no parameters"
+    if any(a.covered and a.param.frozen and not isinstance(a.init, Keep) for a in assignments):
+        if force:
+            return "the parameters are frozen, so only a rule with their name or path rewrites them"
+    elif force:
+        return "no rule matches and there is no default, or all is to be kept"
+    return f"every parameter is already initialized. {_FORCE_OR_KEEP}"
 
 
 def _row(
-    assignment: Assignment, values: np.ndarray, written: bool, seeded: bool
+    assignment: Assignment, values: NDArray, written: bool, seed: int | None
 ) -> InitializedParam:
     param, init = assignment.param, assignment.init
     where = (param.path, param.name, values.shape)
-    std = float(values.std(dtype=np.float64))
+    std = standard_deviation(values)
     if not written:
         return InitializedParam(*where, "kept", std=std)
     fans: tuple[float | None, float | None] = (None, None)
     if param.role == "weight" and values.ndim > 1:
         fans = init.fans(param) if isinstance(init, FanScaled) else param.fans()
+    seedable = isinstance(init, (Initializer, mx.init.Bilinear, mx.init.LSTMBias))
     return InitializedParam(
         *where,
         assignment.origin,
@@ -111,5 +145,5 @@ def _row(
         *fans,
         intended_std=init.std(param) if isinstance(init, Initializer) else None,
         std=std,
-        seeded=seeded and (assignment.seedable or param.role == "constant"),
+        seeded=seed is not None and (seedable or param.role == "constant"),
     )

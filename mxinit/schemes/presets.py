@@ -100,9 +100,9 @@ class KerasDefault(FanScaled):
 
     def fill(self, out: np.ndarray, param: Param, key: bytes) -> None:
         """See `Initializer.fill`."""
-        fill = _RECURRENT.fill if param.name.endswith("h2h_weight") else super().fill
+        fill = _RECURRENT.fill if param.side == "state" else super().fill
         fill(out, param, key)
 
     def std(self, param: Param) -> float:
         """See `Initializer.std`."""
-        return _RECURRENT.std(param) if param.name.endswith("h2h_weight") else super().std(param)
+        return _RECURRENT.std(param) if param.side == "state" else super().std(param)

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import json
 import reprlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import cached_property
 from typing import Any
 
 import mxnet as mx
 
 from ..errors import MxinitError, choice, integer
+from ..initializers.base import Initializer
 from ..initializers.config import as_initializer
+from ..initializers.constant import Keep
 from ..model.description import LAYER_KINDS, ROLE_ENDINGS, Param
 
 MAX_GLOB = 1000
@@ -85,6 +89,8 @@ class Rule:
     def _has_role(self, role: str) -> bool:
         if self.role:
             return role == self.role
+        if isinstance(self.init, Keep):
+            return role != "input"
         globs = [glob.lower() for glob in (self.name, self.path) if glob]
         return role == "weight" or any(g.endswith(ROLE_ENDINGS.get(role, ())) for g in globs)
 
@@ -132,3 +138,23 @@ def _index(index: Any) -> int | tuple[int | None, ...] | None:
     if len(index) != 2:
         raise MxinitError(f"index must be an integer or [start, stop], not {reprlib.repr(index)}")
     return tuple(None if end is None else integer("index", end) for end in index)
+
+
+class RuleSet(Initializer, register=False):
+    """The rules and the default of a Scheme, which is all that it takes to resolve one."""
+
+    rules: tuple[Rule, ...]
+    default: mx.init.Initializer | None
+
+    @cached_property
+    def labels(self) -> list[tuple[str, Rule]]:
+        """Each rule, with the words by which an error or a report names it."""
+        numbered = enumerate(self.rules, start=1)
+        return [(f"rule {n} ({rule.describe() or 'all weights'})", rule) for n, rule in numbered]
+
+    def all_rules(self) -> Iterator[tuple[str, Rule]]:
+        """As `labels`, with those of nested schemes too."""
+        yield from self.labels
+        for inner in (*(rule.init for rule in self.rules), self.default):
+            if isinstance(inner, RuleSet):
+                yield from ((f"nested {label}", rule) for label, rule in inner.all_rules())

@@ -4,27 +4,25 @@ from __future__ import annotations
 
 import json
 import reprlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import mxnet as mx
 from mxnet.ndarray import NDArray
 
 from ..errors import MxinitError, located
-from ..initializers.base import Initializer
 from ..initializers.config import as_initializer, checked_keys
 from ..model import GluonModel, ModuleModel, open_model
-from ..model.arrays import fill_in_place
 from ..model.description import Param, role_from_name
-from .assignment import Assignment, without_rule
 from .bound import BoundScheme
-from .rule import Rule, source_of
+from .filling import fill
+from .resolver import Resolver
+from .rule import Rule, RuleSet, source_of
 
 MAX_RULES = 10_000
 
 
-class Scheme(Initializer):
+class Scheme(RuleSet):
     """The first rule that matches a parameter fills it, also over a layer's own initializer.
 
     `default` acts on the rest as a whole-model initializer does. With none, the rest get what
@@ -36,8 +34,6 @@ class Scheme(Initializer):
     """
 
     _yields_to_own_init = False
-    rules: tuple[Rule, ...]
-    default: mx.init.Initializer | None
 
     def __init__(self, rules: Sequence[Rule | dict[str, Any]] = (), default: Any = None) -> None:
         if not isinstance(rules, (list, tuple)):
@@ -56,34 +52,7 @@ class Scheme(Initializer):
         and its initializer. `data` is needed only for `index` rules on an imperative Block.
         """
         inputs = data if isinstance(data, (list, tuple)) else [data]
-        bound = BoundScheme(self, open_model(model), seed, inputs)
-        bound.plan.check(bound.plan.params)
-        return bound
-
-    def assign(self, param: Param, depth: int, scale: float) -> Assignment:
-        """The initializer for `param`, in a model of `depth` weighted layers.
-
-        MXNet's default for that model is U(-scale, scale).
-        """
-        for number, rule in enumerate(self.rules, start=1):
-            if rule.matches(param, depth):
-                chosen = Assignment(param, rule.init, _label(number, rule))
-                if isinstance(rule.init, Scheme):
-                    inner = rule.init.assign(param, depth, scale)
-                    chosen = replace(inner, origin=f"{chosen.origin}, {inner.origin}")
-                return replace(chosen, by_rule=True, covered=True)
-        if isinstance(self.default, Scheme):
-            inner = self.default.assign(param, depth, scale)
-            return replace(inner, origin=f"default, {inner.origin}") if inner.by_rule else inner
-        return without_rule(param, self.default, scale)
-
-    def all_rules(self) -> Iterator[tuple[str, Rule]]:
-        """Each rule with its label, those of nested schemes too."""
-        for number, rule in enumerate(self.rules, start=1):
-            yield _label(number, rule), rule
-        for inner in (*(rule.init for rule in self.rules), self.default):
-            if isinstance(inner, Scheme):
-                yield from ((f"nested {label}", rule) for label, rule in inner.all_rules())
+        return BoundScheme(self, open_model(model), seed, inputs)
 
     def _fill_model_param(self, param: Param, arr: NDArray, in_gluon: bool) -> None:
         for label, rule in self.all_rules():
@@ -94,8 +63,7 @@ class Scheme(Initializer):
                 )
         scale = (GluonModel if in_gluon else ModuleModel).default_scale
         param = replace(param, own_init=None) if param.own_init is self else param
-        assignment = self.assign(param, 0, scale)
-        fill_in_place(arr, lambda out: assignment.fill(out, None, self))
+        fill(Resolver(self, {}, scale).assign(param), arr, None, self)
 
     def _fill_array(self, param: Param, arr: NDArray) -> None:
         self._fill_model_param(replace(param, role=role_from_name(param.name)), arr, True)
@@ -109,10 +77,6 @@ class Scheme(Initializer):
     def __repr__(self) -> str:
         rules = "".join(f"\n    {rule!r}," for rule in self.rules) + "\n" * bool(self.rules)
         return f"Scheme([{rules}], default={source_of(self.default)})"
-
-
-def _label(number: int, rule: Rule) -> str:
-    return f"rule {number} ({rule.describe() or 'all weights'})"
 
 
 def _as_rule(number: int, rule: Any) -> Rule:

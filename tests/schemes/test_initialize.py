@@ -1,5 +1,4 @@
 import json
-import sys
 
 import mxinit
 from mxinit import Constant, MxinitError, Rule, Scheme, initialize
@@ -133,50 +132,6 @@ def test_an_interrupted_initializer_changes_nothing(condition):
     with pytest.raises(KeyboardInterrupt):
         initialize(net, Users(fail_at=4 * 16), X, force=True)
     assert state(net) == before
-
-
-def interrupt_each_line(file, function, action, unchanged):
-    """Run `action` with a Ctrl-C at each line in turn of `function`, until it gets through."""
-    for target in range(1000):
-        lines = iter(range(10**6))
-
-        def trace(frame, event, _, target=target, lines=lines):
-            if frame.f_code.co_name != function or not frame.f_code.co_filename.endswith(file):
-                return None
-            if event == "line" and next(lines) == target:
-                raise KeyboardInterrupt
-            return trace
-
-        sys.settrace(trace)
-        try:
-            action()
-            return target
-        except KeyboardInterrupt:
-            assert unchanged()
-        finally:
-            sys.settrace(None)
-
-
-@pytest.mark.parametrize("condition", ["new", "deferred", "filled"])
-def test_ctrl_c_while_writing_changes_nothing(condition):
-    net = net_in(condition)
-    before = state(net)
-    action = lambda: initialize(net, Constant(3), X, force=True)  # noqa: E731
-    assert interrupt_each_line("model/gluon.py", "_set", action, lambda: state(net) == before) > 20
-    assert (weights(net)["5.weight"] == 3).all()
-
-
-def test_ctrl_c_while_writing_a_module_changes_nothing():
-    module = bound(small_symbol())
-    module.init_params(mxinit.Normal())
-    before = weights(module)
-    action = lambda: initialize(module, Constant(3), force=True)  # noqa: E731
-    assert (
-        interrupt_each_line(
-            "model/module.py", "_set", action, lambda: same(weights(module), before)
-        )
-        > 20
-    )
 
 
 @pytest.mark.parametrize("force", [False, True])

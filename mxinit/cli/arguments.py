@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from . import __version__
+from .. import __version__
+from ..errors import MxinitError, cause
 from .check import check
-from .errors import MxinitError, cause
 
 OK, FAILING, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
 
@@ -42,6 +42,7 @@ def _parser() -> argparse.ArgumentParser:
     add = checking.add_argument
     add("--plot", type=Path, metavar="FILE", help="draw signal and gradient against depth")
     add("--suggest", type=Path, metavar="FILE", help="write a config that should train")
+    add("--keep", action="append", metavar="GLOB", help="the paths that --suggest has to keep")
     add("--json", action="store_true", help="print JSON in place of text")
 
     reproduce = commands.add_parser("reproduce", help="run the experiments and draw their figures")
@@ -74,13 +75,14 @@ def _check(args: argparse.Namespace) -> int:
         shapes=args.shape,
         plot=args.plot,
         suggestion=args.suggest,
+        keep=args.keep,
         as_json=args.json,
     )
     return OK if healthy else FAILING
 
 
 def _reproduce(args: argparse.Namespace) -> int:
-    from .experiments.reproduce import reproduce  # loads matplotlib
+    from ..experiments.reproduce import reproduce  # loads matplotlib
 
     reproduce(args.out, args.names)
     return OK

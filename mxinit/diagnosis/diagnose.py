@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from ..measure.record import Recording
+from ..measure.trace import Trace
+from ..model import Model, in_worker, open_ready, replicate
 from ..model.arrays import arrays_in, as_numpy
-from ..model.base import unpack_batch
+from ..model.batch import Batch
+from ..model.objective import Loss
 from ..tables import Table, plain
-from .checks import Finding, Path, non_finite
-from .record import Loss, measure
-from .structure import Structure
-from .trace import Trace
+from .checks import Finding, Route, non_finite
 
 
 @dataclass(frozen=True, repr=False)
@@ -47,10 +48,16 @@ class Diagnosis(Table):
 
 def diagnose(model: Any, *data: Any, label: Any = None, loss: Loss | None = None) -> Diagnosis:
     """Record `model` on one batch, as `record` does, and judge whether it can train."""
-    measured = measure(model, data, label, loss)
-    structure, varied = Structure(measured.outputs), _has_different_samples(data)
-    paths = [Path(nodes, structure, measured.stats, varied) for nodes in structure.main_paths()]
-    broken = non_finite(measured.trace.layers)
+    return _diagnose(open_ready(model, data), data, label, loss)
+
+
+@in_worker
+def _diagnose(model: Model, data: Sequence[Any], label: Any, loss: Loss | None) -> Diagnosis:
+    with replicate(model) as replica:
+        batch = replica.batch(data, label)
+        trace = Recording(replica, batch, loss).trace
+    paths = [Route(names, trace, _has_different_samples(batch)) for names in trace.paths]
+    broken = non_finite(trace.layers)
     if broken:
         found = [*filter(None, (path.exploding_signal() for path in paths)), broken]
         skipped = ["everything else, as some values are not finite."]
@@ -60,9 +67,9 @@ def diagnose(model: Any, *data: Any, label: Any = None, loss: Loss | None = None
     findings: dict[str, Finding] = {}
     for finding in sorted(found, key=lambda finding: finding.severity != "error"):
         findings.setdefault(finding.kind, finding)
-    return Diagnosis(tuple(findings.values()), tuple(dict.fromkeys(skipped)), measured.trace)
+    return Diagnosis(tuple(findings.values()), tuple(dict.fromkeys(skipped)), trace)
 
 
-def _has_different_samples(data: Sequence[Any]) -> bool:
-    batches = (np.atleast_1d(as_numpy(array)) for array in arrays_in(unpack_batch(data)))
+def _has_different_samples(batch: Batch) -> bool:
+    batches = (np.atleast_1d(as_numpy(array)) for array in arrays_in(batch.inputs))
     return any((batch != batch[0]).any() for batch in batches)

@@ -7,9 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
-from ..model.graph import WEIGHTED, Node
-from .structure import Structure
-from .trace import LayerStats
+from ..measure.trace import LayerStats, Trace
+from ..model.nodes import WEIGHTED
 
 # Chosen on the tuning draw of benchmarks/verdicts.py.
 LEAST_SIGNAL, MOST_SIGNAL, MOST_OUTPUT = 0.003, 40, 1000
@@ -55,28 +54,22 @@ def non_finite(layers: Sequence[LayerStats]) -> Finding | None:
     return None
 
 
-class Path:
+class Route:
     """The recorded layers on the way to one output, and the checks on them."""
 
-    def __init__(
-        self, nodes: list[Node], structure: Structure, stats: dict[Node, LayerStats], varied: bool
-    ) -> None:
-        recorded = (node for node in nodes if node in stats)
-        rows = list(takewhile(lambda node: math.isfinite(stats[node].std), recorded))
+    def __init__(self, names: Sequence[str], trace: Trace, varied: bool) -> None:
+        layers = {layer.name: layer for layer in trace.layers}
+        rows = list(takewhile(lambda row: math.isfinite(row.std), (layers[n] for n in names)))
         # The last layer may be zero or small on purpose, so it is not part of the body.
-        end = max((i for i, node in enumerate(rows) if node.kind in WEIGHTED), default=len(rows))
-        self._all = [stats[node] for node in rows]
-        self._hidden = [node for node in rows[:end] if node.kind in (*WEIGHTED, "pool")]
+        end = max((i for i, row in enumerate(rows) if row.kind in WEIGHTED), default=len(rows))
+        self._all, self._varied = rows, varied
+        self._hidden = [row for row in rows[:end] if row.kind in (*WEIGHTED, "pool")]
         # Pooling averages signal away by design, and a norm layer undoes the scale before it.
-        self._body = [
-            stats[node]
-            for node in rows[:end]
-            if node.kind != "pool" and not structure.feeds_norm(node)
-        ]
-        self._tapped = [stats[node] for node in rows[:end] if node in structure.head_inputs]
-        self._stats, self._varied = stats, varied
+        self._body = [row for row in rows[:end] if row.kind != "pool" and not row.feeds_norm]
+        tapped = {name for layer in trace.layers if layer.is_head for name in layer.inputs}
+        self._tapped = [row for row in rows[:end] if row.name in tapped]
         self._wide = bool(self._hidden) and self._has_many_positions(self._hidden[-1])
-        kinds = [node.kind for node in structure.nodes]
+        kinds = [layer.kind for layer in trace.layers]
         self._normalized = 3 * kinds.count("norm") >= sum(kind in WEIGHTED for kind in kinds)
         self.skipped: list[str] = []
 
@@ -96,9 +89,9 @@ class Path:
             gradient = None
         return [found for found in (*same, scale, gradient) if found]
 
-    def _has_many_positions(self, node: Node) -> bool:
-        positions = math.prod(self._stats[node].shape[2:])
-        return node.kind in ("conv", "deconv", "pool") and positions >= MANY_POSITIONS
+    def _has_many_positions(self, layer: LayerStats) -> bool:
+        positions = math.prod(layer.shape[2:])
+        return layer.kind in ("conv", "deconv", "pool") and positions >= MANY_POSITIONS
 
     def _signal(self, layer: LayerStats) -> float:
         return layer.signal if self._varied and layer.signal is not None else layer.std
@@ -175,10 +168,10 @@ class Path:
         return Finding("saturated", "error", layer.name, layer.saturated, message)
 
     def _copies(self) -> Finding | None:
-        nodes = [node for node in self._hidden if self._stats[node].copies > MOST_COPIES]
+        nodes = [node for node in self._hidden if node.copies > MOST_COPIES]
         if not nodes or nodes[0].kind == "pool":
             return None
-        layer = self._stats[nodes[0]]
+        layer = nodes[0]
         message = (
             f"{layer.copies:.0%} of the units of {layer.name} are copies of each other. Copies "
             "get equal updates and stay equal, so they act as one unit. Start from random "

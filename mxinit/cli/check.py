@@ -10,14 +10,15 @@ from pathlib import Path
 
 import mxnet as mx
 
-from .analysis.diagnose import Diagnosis, diagnose
-from .analysis.suggest import suggest
-from .errors import MxinitError
-from .files import replacing
-from .initializers.config import load
-from .model.loading import load_batch, load_model, load_params, random_batch
-from .schemes.initialize import initialize
-from .schemes.scheme import Scheme
+from ..diagnosis.diagnose import Diagnosis, diagnose
+from ..errors import MxinitError
+from ..files import replacing
+from ..initializers.config import load
+from ..model import open_model
+from ..repair.suggest import suggest
+from ..schemes.initialize import initialize
+from ..schemes.scheme import Scheme
+from .reading import load_batch, load_model, load_params, random_batch
 
 
 def check(
@@ -29,6 +30,7 @@ def check(
     shapes: Sequence[Sequence[int]],
     plot: Path | None,
     suggestion: Path | None,
+    keep: Sequence[str] | None,
     as_json: bool,
 ) -> bool:
     """Print the diagnosis and write the files asked for. Returns whether the model is healthy."""
@@ -51,16 +53,23 @@ def check(
         raise MxinitError("the batch needs at least 2 samples, to tell signal from a constant")
 
     mx.random.seed(0)
-    if params:
-        load_params(net, params, partial=scheme is not None)
-    if scheme or not params:
-        initialize(net, scheme or Scheme(), *batch, seed=0, force=True)
+    missing = load_params(net, params, batch) if params else []
+    if missing and not (scheme or suggestion):
+        raise MxinitError(
+            f"{params} does not hold all of this model's parameters: it lacks {len(missing)}, such "
+            f"as {missing[0]}. Add --suggest FILE to get a start for those that keeps the rest"
+        )
     origins = [str(path) for path in (params, init) if path]
     weights = " with ".join(origins) or "each layer's own initializer, or Gluon's Uniform(0.07)"
+    weights += f"; it has no {', '.join(missing[:4])}{', ...' * (len(missing) > 4)}" * bool(missing)
+    # Before anything fills the gaps, which show what is new and what is the backbone.
+    config = suggest(net, *batch, keep=keep) if suggestion else None
+    loaded = {n: x.copy() for n, x in open_model(net).values().items()} if config and scheme else {}
+    if scheme or missing or not params:
+        initialize(net, scheme or Scheme(), *batch, seed=0, force=True)
     results = {"as it is": diagnose(net, *batch)}
-    config = None
-    if suggestion:
-        config = suggest(net, *batch)
+    if config:
+        open_model(net).write(loaded)
         initialize(net, config, *batch, seed=0, force=True)
         results["as suggested"] = diagnose(net, *batch)
 
@@ -102,6 +111,6 @@ def _check_outputs(outputs: Sequence[Path | None], inputs: Sequence[Path | None]
 
 
 def _save_plot(results: dict[str, Diagnosis], path: Path) -> None:
-    from .plot import depth  # loads matplotlib
+    from ..plot import depth  # loads matplotlib
 
     depth(*results.values(), labels=list(results)).savefig(path)

@@ -11,78 +11,79 @@ import mxnet as mx
 import numpy as np
 from mxnet.ndarray import NDArray
 
-from ..errors import MxinitError
 from ..initializers.base import Initializer
 from ..initializers.constant import Constant
 from ..initializers.distributions import Normal
 from ..initializers.layer_specific import LSTMBias
 from ..initializers.orthogonal import Orthogonal
 from ..initializers.variance import Kaiming
-from ..model import Model, open_model
-from ..model.arrays import arrays_in, as_numpy, classic, root_mean_square
-from ..model.base import blank, unpack_batch
-from ..model.description import Param
-from ..model.graph import Node
-from ..model.tracing import Operator
-from ..schemes.bound import BoundScheme
+from ..model import Model, Replica, in_worker, open_model, replicate
+from ..model.arrays import classic, root_mean_square
+from ..model.batch import Batch
+from ..model.description import Param, input_glob, side_of
+from ..model.nodes import Node, Operator
+from ..schemes.initialize import draw
+from ..schemes.resolver import Resolver
 from ..schemes.rule import Rule
 from ..schemes.scheme import Scheme
 from .choices import Chooser, scaled
-from .structure import Structure, is_recurrent, weight_of
+from .keeping import keep_rules, kept_parameters
 
 _TOLERATED_DRIFT = 4  # in a layer's RMS, before it gets a gain of its own
 
 
-def suggest(model: Any, *data: Any) -> Scheme:
+def suggest(model: Any, *data: Any, keep: Sequence[str] | None = None) -> Scheme:
     """A Scheme under which `model` should train, from its structure and the scale of `data`.
 
-    The model need not be initialized, and none of its weights changes; deferred shapes become
-    known. The scheme fits the model's export too.
+    The model need not be initialized, and is not changed. Frozen parameters and a backbone get
+    `Keep` rules; the path globs in `keep` replace the guess about the backbone.
     """
-    target = open_model(model)
-    params = target.describe(data)
-    structure = Structure(target.run(data, substitute=blank).outputs)
-    for array in arrays_in(unpack_batch(data)):
-        if not np.isfinite(as_numpy(array)).all():
-            raise MxinitError("the data holds NaN or infinity, so its scale is unknown")
-    chooser = Chooser(structure, params)
-    draft = _scheme(params, chooser.weights, chooser.gammas)
-    factors = _corrections(target, data, draft, structure, chooser)
-    weights = {**dict.fromkeys(factors, Orthogonal()), **chooser.weights}
+    return _suggest(open_model(model), data, keep)
+
+
+@in_worker
+def _suggest(model: Model, data: Sequence[Any], keep: Any) -> Scheme:
+    with replicate(model, improvise=True) as replica:
+        batch = replica.batch(data)
+        batch.require_finite()
+        graph = replica.run(batch).graph
+        params, described = replica.describe(batch)
+        kept = kept_parameters(model, params, described, keep)
+        chooser = Chooser(graph, params)
+        weights = {name: init for name, init in chooser.weights.items() if name not in kept}
+        draft = _scheme(params, weights, chooser.gammas, kept)
+        held = model.values()
+        fillable = {n: p for n, p in params.items() if p.known and p.role != "constant"}
+        values = draw(Resolver(draft, fillable, 0), held, 0, True)
+        replica.load({**held, **values})
+        factors = _corrections(replica, batch, chooser, kept)
+    weights = {**dict.fromkeys(factors, Orthogonal()), **weights}
     weights.update({name: scaled(weights[name], factor) for name, factor in factors.items()})
-    target.adopt_shapes(params)
-    return _scheme(params, weights, chooser.gammas)
+    return _scheme(params, weights, chooser.gammas, kept)
 
 
 def _corrections(
-    target: Model, data: Sequence[Any], draft: Scheme, structure: Structure, chooser: Chooser
+    replica: Replica, batch: Batch, chooser: Chooser, kept: dict[str, str]
 ) -> dict[str, float]:
     """Try `draft` on the data. Returns a factor for each layer whose scale is off.
 
     That is a first layer, unless the data has unit scale, and any layer after operators whose
     effect the structure does not tell.
     """
-    bound, factors = BoundScheme(draft, target, 0, data), {}
-    normalized = {weight_of(node) for node in structure.nodes if structure.feeds_norm(node)}
-    seen: set[str | None] = {None, *chooser.silenced, *normalized}
+    graph, factors = replica.graph, {}
+    normalized = {node.weight for node in graph.flow if graph.feeds_norm(node)}
+    seen: set[str | None] = {None, *chooser.silenced, *normalized, *kept}
     after_a_layer: set[Node] = set()
 
-    def substitute(name: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-        values = np.zeros(shape, dtype)
-        if bound.plan.params[name].role == "constant":
-            return target.read(name).asnumpy() if name in target.filled() else values + 1
-        bound.fill_parts(values, name)
-        return values
-
     def visit(node: Node, inputs: list[NDArray], run: Operator) -> list[NDArray]:
-        name, outputs = weight_of(node), run(inputs)
+        name, outputs = node.weight, run(inputs)
         first = not any(source in after_a_layer for source in node.sources[:1])
         if name or node.kind == "norm" or any(source in after_a_layer for source in node.sources):
             after_a_layer.add(node)
         if name is None or name in seen or node.kind == "embedding":
             return outputs
         seen.add(name)
-        if is_recurrent(node) and not (first and name.endswith("i2h_weight")):
+        if node.is_recurrent and not (first and side_of(name) == "input"):
             return outputs
         size = root_mean_square(inputs[0] if first else outputs[0])
         drift = abs(math.log(size)) if 0 < size < math.inf else 0
@@ -95,17 +96,21 @@ def _corrections(
             classic(inputs[1]).__imul__(factors[name])
         return run(inputs)
 
-    target.run(data, visit, substitute=substitute)
+    replica.run(batch, visit)
     return factors
 
 
 def _scheme(
-    params: dict[str, Param], weights: dict[str, Initializer], gammas: dict[str, Initializer]
+    params: dict[str, Param],
+    weights: dict[str, Initializer],
+    gammas: dict[str, Initializer],
+    kept: dict[str, str],
 ) -> Scheme:
     layers = {name: param.layer for name, param in params.items() if param.layer}
     recurrent = {name for name, layer in layers.items() if layer.kind == "rnn"}
-    rules = [
-        Rule(init, index=layers[name].index, name=_input_matrices(name))
+    rules = keep_rules(params, kept)
+    rules += [
+        Rule(init, index=layers[name].index, name=input_glob(name))
         for name, init in weights.items()
         if name in recurrent
     ]
@@ -120,11 +125,6 @@ def _scheme(
         rules += [Rule(Constant(1), role="gamma", layer="norm")]
     free = any(param.role == "weight" and not param.layer for param in params.values())
     return Scheme(rules, default=Normal(0.02) if free else Kaiming())
-
-
-def _input_matrices(name: str) -> str:
-    """A glob for the weights through which a recurrent layer reads its input."""
-    return "*[lr]0_i2h_weight" if name.endswith("l0_i2h_weight") else "*i2h_weight"
 
 
 def _by_index(inits: dict[Any, Initializer], role: str | None = None) -> list[Rule]:

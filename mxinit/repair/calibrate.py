@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,12 +12,12 @@ import numpy as np
 from mxnet.ndarray import NDArray
 
 from ..errors import MxinitError
-from ..model import open_model
-from ..model.arrays import classic
-from ..model.graph import Node
-from ..model.tracing import Operator
+from ..model import Model, Replica, in_worker, open_model, open_ready, replicate
+from ..model.arrays import classic, to_mxnet
+from ..model.batch import Batch
+from ..model.nodes import Node, Operator
 from ..schemes.report import Report
-from .structure import is_recurrent, weight_of
+from .keeping import kept_parameters
 
 
 @dataclass(frozen=True)
@@ -31,19 +32,39 @@ class CalibratedLayer:
     intended_std: float | None = None
 
 
-def calibrate(model: Any, *data: Any) -> Report:
+def calibrate(model: Any, *data: Any, keep: Sequence[str] | None = None) -> Report:
     """Rescale each weight, in call order, so that its layer's output has a std of 1 on `data`.
 
-    A shared weight is set by its first use. Frozen, dead and recurrent layers are left alone.
-    The report says which, and on any error the model is left as it was.
+    A shared weight is set by its first use. Frozen, dead and recurrent layers are left alone, and
+    so is a backbone, or in its place the path globs in `keep`. The report says which.
     """
-    target = open_model(model)
-    params = target.describe(data)
+    _require_finite(open_model(model), data)
+    target = open_ready(model, data)
+    report, values = _calibrate(target, data, keep)
+    target.write(values)
+    return report
+
+
+@in_worker
+def _require_finite(model: Model, data: Sequence[Any]) -> None:
+    with replicate(model) as replica:
+        replica.batch(data).require_finite()
+
+
+@in_worker
+def _calibrate(target: Model, data: Sequence[Any], keep: Any) -> tuple[Report, dict[str, NDArray]]:
+    with replicate(target) as replica:
+        return _rescale(replica, replica.batch(data), keep)
+
+
+def _rescale(replica: Replica, batch: Batch, keep: Any) -> tuple[Report, dict[str, NDArray]]:
+    params, graph = replica.describe(batch)
+    kept, held = kept_parameters(replica.model, params, graph, keep), replica.model.values()
     rows: dict[str, CalibratedLayer] = {}
     factors: dict[str, float] = {}
 
     def visit(node: Node, inputs: list[NDArray], run: Operator) -> list[NDArray]:
-        outputs, name = run(inputs), weight_of(node)
+        outputs, name = run(inputs), node.weight
         if name is None:
             return outputs
         if name in rows:
@@ -51,13 +72,13 @@ def calibrate(model: Any, *data: Any) -> Report:
                 rows[name] = replace(rows[name], status="shared: calibrated at its first use")
             return outputs
         before = outputs[0].asnumpy().astype(np.float64)
-        status, scales = "frozen", [1.0]
-        if is_recurrent(node):
+        status, scales = kept.get(name, "frozen"), [1.0]
+        if node.is_recurrent:
             status = "recurrent: left as it was"
-        elif params[name].trainable:
+        elif params[name].trainable and name not in kept:
             status, scales = _solve(before, inputs, run)
         for position, scale in enumerate(scales, start=1):
-            if scale != 1:
+            if scale != 1 and not any(p.name in kept for p in node.params_at(position)):
                 factors.update({param.name: scale for param in node.params_at(position)})
                 with mx.autograd.pause():
                     classic(inputs[position]).__imul__(scale)
@@ -70,8 +91,8 @@ def calibrate(model: Any, *data: Any) -> Report:
         return outputs
 
     with np.errstate(all="ignore"):
-        target.run(data, visit)
-        values = {name: target.read(name).asnumpy() for name in factors}
+        replica.run(batch, visit)
+        values = {name: held[name].asnumpy() for name in factors}
         values = {
             n: (v * np.float64(factors[n]).reshape(1)).astype(v.dtype) for n, v in values.items()
         }
@@ -84,8 +105,7 @@ def calibrate(model: Any, *data: Any) -> Report:
         if param.role == "weight" and param.layer and name not in rows:
             status = "recurrent: left as it was" if param.layer.kind == "rnn" else "not reached"
             rows[name] = CalibratedLayer(param.path, status)
-    target.write(values)
-    return Report(tuple(rows.values()))
+    return Report(tuple(rows.values())), {name: to_mxnet(x) for name, x in values.items()}
 
 
 def _solve(output: np.ndarray, inputs: list[NDArray], run: Operator) -> tuple[str, list[float]]:

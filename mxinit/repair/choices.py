@@ -12,8 +12,8 @@ from ..initializers.gains import gain, gain_value
 from ..initializers.orthogonal import DeltaOrthogonal, Mirrored, Orthogonal
 from ..initializers.variance import Kaiming
 from ..model.description import Param
-from ..model.graph import Node
-from .structure import Structure, weight_of
+from ..model.graph import Graph
+from ..model.nodes import Node
 
 #: From this many activations in a row, a chain is deep enough to need more than the right gain.
 DEEP = 6
@@ -29,11 +29,11 @@ _SEE_THROUGH = ("identity", "norm", "pool", "reshape")
 class Chooser:
     """`weights` and `gammas` map a parameter's name to its initializer."""
 
-    def __init__(self, structure: Structure, params: dict[str, Param]) -> None:
+    def __init__(self, structure: Graph, params: dict[str, Param]) -> None:
         self._structure, self._params = structure, params
         self._calls: dict[str, list[Node]] = defaultdict(list)
-        for node in structure.nodes:
-            name = weight_of(node)
+        for node in structure.flow:
+            name = node.weight
             layer = params[name].layer if name else None
             if name and layer and layer.kind != "rnn":
                 self._calls[name].append(node)
@@ -55,7 +55,7 @@ class Chooser:
             activation, after = None, self._structure.after(layer, *_SEE_THROUGH)
             if after and after.kind == "activation":
                 activation, after = after, self._structure.after(after, *_SEE_THROUGH)
-            if after and weight_of(after) in self._calls and layer.kind != "embedding":
+            if after and after.weight in self._calls and layer.kind != "embedding":
                 links[layer] = (activation, after)
         return links
 
@@ -95,10 +95,10 @@ class Chooser:
             chosen = kept
 
     def _twins(self, layer: Node) -> list[Node]:
-        return self._calls[weight_of(layer) or ""]
+        return self._calls[layer.weight or ""]
 
     def _param(self, layer: Node) -> Param:
-        return self._params[weight_of(layer) or ""]
+        return self._params[layer.weight or ""]
 
     def _halves_line_up(self, layer: Node, after: Node) -> bool:
         (groups, units, *_), (next_groups, _, inputs, *_) = (
@@ -145,11 +145,11 @@ class Chooser:
         That leaves only the main path. If it is a few convolutions and a global pooling, it sees
         too little and learning starts slowly, which only a net with many branches gains by.
         """
-        path = max(self._structure.main_paths(), key=len, default=[])
+        path = max(self._structure.main_paths, key=len, default=[])
         pooled = any(node.kind == "pool" and math.prod(node.shape[2:]) == 1 for node in path)
         if not pooled or sum(node.kind == "conv" for node in path) >= SEEING_DEPTH:
             return True
-        normalized = any(node.kind == "norm" for node in self._structure.nodes)
+        normalized = any(node.kind == "norm" for node in self._structure.flow)
         return len(self._structure.branches) >= (MANY_NORMALIZED_BRANCHES if normalized else DEEP)
 
     def _has_index(self, gamma: str) -> bool:
@@ -179,7 +179,7 @@ class Chooser:
             self.silenced.add(names[0])
             # The steps of all branches add up, so the more there are, the less each may learn
             # at first (Zhang et al. 2019). That is set by the layer before the last.
-            inner, damping = weight_of(self._feeder.get(node, node)), 2.5 / count**0.5
+            inner, damping = self._feeder.get(node, node).weight, 2.5 / count**0.5
             if inner and inner not in self.silenced and damping < 1:
                 self.weights[inner] = scaled(self.weights[inner], damping)
                 self.silenced.add(inner)

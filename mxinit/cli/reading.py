@@ -14,8 +14,9 @@ import numpy as np
 from mxnet import gluon
 
 from ..errors import MxinitError, cause, located, nearest
-from .description import role_from_name
-from .graph import KINDS, Node, from_json, upstream
+from ..model import describe, open_model
+from ..model.description import role_from_name
+from ..model.nodes import KINDS, Node, from_json, upstream
 
 MAX_SYMBOL_BYTES = 256 << 20
 MAX_BATCH_VALUES = 1 << 28
@@ -97,26 +98,39 @@ def _inputs(nodes: list[Node]) -> list[Node]:
     return inputs
 
 
-def load_params(block: gluon.Block, path: Path, partial: bool) -> None:
-    """Load `block` from `path`, which may lack some of its parameters if `partial`.
+def load_params(block: gluon.Block, path: Path, batch: Sequence[np.ndarray]) -> list[str]:
+    """Load `block` from `path`. Returns the paths of the parameters that it has no values for.
 
     A symbol takes the file of `export` or `save_checkpoint`; a zoo model, of `save_parameters`.
+    A last layer that was saved at another size counts as missing.
     """
     path.stat()  # a missing file gets the system's message, not MXNet's
-    params = block.collect_params()
-    load = params.load if isinstance(block, gluon.SymbolBlock) else block.load_parameters
+    refusal = f"{path} does not hold this model's parameters"
     try:
-        load(
-            str(path), allow_missing=True, ignore_extra=True, cast_dtype=True, dtype_source="saved"
-        )
-    except (mx.MXNetError, AssertionError, AttributeError, TypeError, ValueError) as error:
-        raise MxinitError(f"{path} does not hold this model's parameters: {cause(error)}") from None
-    missing = [name for name, param in params.items() if param._data is None]
-    if missing and (not partial or len(missing) == len(params.keys())):
-        raise MxinitError(
-            f"{path} does not hold this model's parameters: it lacks {len(missing)}, such as "
-            f"{missing[0]}. A symbol needs the file that was exported with it"
-        )
+        saved = {re.sub("^(arg|aux):", "", k): v for k, v in mx.nd.load(str(path)).items()}
+    except (mx.MXNetError, AttributeError) as error:
+        raise MxinitError(f"{refusal}: {cause(error)}") from None
+    params = describe(open_model(block), batch)
+    found = {
+        name: saved[key] for name, p in params.items() for key in (*p.paths, name) if key in saved
+    }
+    if not found:
+        raise MxinitError(f"{refusal}. A symbol needs the file that was exported with it")
+    misfits = [p for n, p in params.items() if n in found and p.known and found[n].shape != p.shape]
+    for param in misfits:
+        if not param.layer or found[param.name].shape[1:] != param.sizes[1:]:
+            shapes = ", ".join(str(array.shape) for array in batch)
+            raise MxinitError(
+                f"{path} has {param.path} of shape {found[param.name].shape}, but on data of "
+                f"shape {shapes} the model needs {param.shape}"
+            )
+    resized = {param.layer for param in misfits}
+    found = {name: array for name, array in found.items() if params[name].layer not in resized}
+    for name, param in block.collect_params().items():
+        if name in found:
+            param.cast(found[name].dtype)
+    open_model(block).write(found)
+    return [param.path for name, param in params.items() if name not in found]
 
 
 def load_batch(path: Path, like: Node | None) -> np.ndarray:

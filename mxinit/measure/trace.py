@@ -26,6 +26,23 @@ class LayerStats:
     grad_std: float | None
     grad_norm: float | None
     histogram: Histogram
+    inputs: tuple[str, ...] = ()  # the nearest recorded layers that it reads
+    feeds_norm: bool = False  # it goes straight into a norm layer, which undoes its scale
+    is_head: bool = False  # it is a weighted layer with no other after it
+
+
+@dataclass(frozen=True)
+class ParamStats:
+    """One parameter, and its gradient on one batch."""
+
+    path: str
+    name: str
+    layer: str | None  # the first recorded layer that uses it
+    trainable: bool
+    mean: float
+    std: float
+    grad_std: float | None = None
+    grad_norm: float | None = None
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -35,6 +52,9 @@ class Trace(Table):
     layers: tuple[LayerStats, ...]
     step: int | None = None  # set by an ActivationRecorder
     notes: tuple[str, ...] = ()  # why something was not measured
+    loss: float | None = None  # the mean over the batch
+    params: tuple[ParamStats, ...] = ()
+    paths: tuple[tuple[str, ...], ...] = ()  # for each output, the layers on the main way to it
 
     def __getitem__(self, name: str | int) -> LayerStats:
         return find(self.layers, "name", name)

@@ -81,6 +81,15 @@ def test_every_form_of_a_net_gives_the_same_trace(tmp_path):
             )
 
 
+def test_large_layers_and_weights_that_inference_has_rearranged():
+    net = ready(sequence(nn.Conv2D(16, 1, activation="relu"), nn.Conv2DTranspose(16, 1)))
+    x = randn(4, 8, 128, 128)
+    out = net(x).asnumpy()
+    trace = record(net, x, loss=lambda out: out.square() / 2)
+    assert (trace[2].std, trace[2].grad_std) == pytest.approx((out.std(), out.std()), rel=1e-3)
+    assert trace[0].grad_std > 0
+
+
 def test_resnet18_shows_its_functional_relus_too():
     net = ready(gluon.model_zoo.vision.resnet18_v1())
     net.hybridize(static_alloc=True, static_shape=True)

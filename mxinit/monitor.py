@@ -8,11 +8,12 @@ from typing import Any
 
 import mxnet as mx
 
-from ..errors import MxinitError, integer
-from ..model import open_model
-from ..model.arrays import map_arrays
-from .record import Loss, record
-from .trace import Trace
+from .errors import MxinitError, integer
+from .measure.record import record
+from .measure.trace import Trace
+from .model import open_model
+from .model.arrays import map_arrays
+from .model.objective import Loss
 
 
 class ActivationRecorder:
@@ -29,28 +30,34 @@ class ActivationRecorder:
         self._traces: list[Trace] = []
         self._steps = 0
         self._waiting: Callable[[], Trace] | None = None
+        self._unhook: Callable[[], None] = lambda: None
 
     @property
     def traces(self) -> list[Trace]:
         """The traces so far, each with its `step`."""
         self._collect()
+        self._unhook()
         return self._traces
 
     def observe(self, *data: Any, label: Any = None, loss: Loss | None = None) -> None:
         """Count one training step, and record `data` if it is due."""
         self._collect()
+        self._unhook()
         step, self._steps = self._steps, self._steps + 1
         if step % self.every:
             return
-        if not step:  # this one may have to wait, and iterators reuse their buffers
+        model = open_model(self.model)
+        waits = not step and model.is_deferred()
+        if waits:  # iterators reuse their buffers
             data, label = map_arrays(lambda array: array.copy(), (data, label))
         self._waiting = lambda: replace(
             record(self.model, *data, label=label, loss=loss), step=step
         )
-        if step:
-            self._collect()
+        if waits:
+            # Finishing the initialization now would change the order of the user's random draws.
+            self._unhook = model.after_first_pass(self._collect)
         else:
-            open_model(self.model).before_first_update(self._collect)
+            self._collect()
 
     def _collect(self) -> None:
         take, self._waiting = self._waiting, None
@@ -63,7 +70,7 @@ class ActivationRecorder:
         batch = variables.get("data_batch", variables.get("eval_batch"))
         if not isinstance(batch, mx.io.DataBatch):
             raise MxinitError("the callback was given no batch: call recorder.observe(batch)")
-        self.observe(batch, label=batch.label)
+        self.observe(batch)
 
     def handler(self) -> Any:
         """An event handler for `Estimator.fit`, which records with the Estimator's loss."""

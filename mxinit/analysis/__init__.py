@@ -1,1 +1,0 @@
-"""Look at a model on data, and repair its initialization."""

@@ -1,0 +1,1 @@
+"""Measurements of a replica: one pass with its statistics, and short training trials."""

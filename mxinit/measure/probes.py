@@ -1,0 +1,79 @@
+"""Keep the output of each layer of a pass, and the means to get its gradient."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import mxnet as mx
+import numpy as np
+from mxnet.ndarray import NDArray
+
+from ..model.arrays import Form, alias, allocate, as_numpy, form_of, invoke, op_handle
+from ..model.nodes import WEIGHTED, Node, Operator
+from ..model.replica import make_variables
+
+RECORDED = (*WEIGHTED, "norm", "activation", "pool", "add", "custom", "loop")
+_DENSE = (NDArray, mx.np.ndarray)
+_LARGE = 1 << 20  # values; such a gradient is summarized as it passes, and not kept
+
+
+class Probes:
+    """A visitor that adds a variable of zeros to each output. Its gradient is the output's.
+
+    A large output goes to `on_gradient` instead, during the backward pass.
+    """
+
+    def __init__(self) -> None:
+        self.outputs: dict[Node, NDArray] = {}
+        self.variables: dict[Node, list[NDArray]] = {}
+        self.on_gradient: Callable[[Node, np.ndarray], None] = lambda node, values: None
+        self._zeros: dict[Any, NDArray] = {}
+
+    def __call__(self, node: Node, inputs: list[NDArray], run: Operator) -> list[NDArray]:
+        """Run `node`, and probe it if it is recorded."""
+        outputs = run(inputs)
+        if node.op == "Concat":
+            # MKLDNN kills the process if it has to split a blocked gradient at an odd channel.
+            # A product is not its operator, so the gradient arrives in the plain layout.
+            return [outputs[0] * 1]
+        if node.kind not in RECORDED or type(outputs[0]) not in _DENSE:
+            return outputs
+        forms = [form_of(output) for output in (outputs if node.op == "RNN" else outputs[:1])]
+        if forms[0][1].kind != "f" or 0 in forms[0][0]:
+            return outputs
+        if not node.recorded:
+            self.outputs[node] = alias(outputs[0], forms[0])
+            return outputs
+        self.outputs[node], self.variables[node] = outputs[0], []
+        for position, form in enumerate(forms):
+            outputs[position] = self._probed(node, outputs[position], form)
+        return outputs
+
+    def _probed(self, node: Node, output: NDArray, form: Form) -> NDArray:
+        shape, dtype, ctx = form
+        if math.prod(shape) >= _LARGE:
+            return _Tap(lambda values: self.on_gradient(node, values))(output)
+        if (shape, dtype) not in self._zeros:
+            self._zeros[shape, dtype] = mx.nd.zeros(shape, ctx, dtype)
+        probe = alias(self._zeros[shape, dtype], form)
+        make_variables([probe], [allocate(form)])
+        self.variables[node].append(probe)
+        total = invoke(op_handle("elemwise_add"), [output, probe], (), (), None, False, False)
+        total.handle.form = form
+        return total
+
+
+class _Tap(mx.autograd.Function):
+    def __init__(self, see: Callable[[np.ndarray], None]) -> None:
+        super().__init__()
+        self._see = see
+
+    def forward(self, values: NDArray) -> NDArray:
+        return values.detach()
+
+    def backward(self, gradient: NDArray) -> NDArray:
+        with np.errstate(all="ignore"):
+            self._see(as_numpy(gradient))
+        return gradient

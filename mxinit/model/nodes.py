@@ -1,0 +1,187 @@
+"""An operator call as a node, and what each operator means to us."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+Operator = Callable[[list[Any]], list[Any]]
+
+WEIGHTED = ("dense", "conv", "deconv", "embedding", "rnn")
+
+_OPERATORS = {
+    "dense": "FullyConnected",
+    "conv": "Convolution Convolution_v1",
+    "deconv": "Deconvolution",
+    "embedding": "Embedding _contrib_SparseEmbedding",
+    "rnn": "RNN",
+    "norm": "BatchNorm BatchNorm_v1 _contrib_SyncBatchNorm _contrib_BatchNormWithReLU "
+    "LayerNorm InstanceNorm GroupNorm",
+    "pool": "Pooling Pooling_v1 _contrib_AdaptiveAvgPooling2D",
+    "add": "elemwise_add broadcast_add add_n _npi_add",
+    "multiply": "elemwise_mul broadcast_mul _npi_multiply",
+    "scale": "_mul_scalar _div_scalar _npi_multiply_scalar _npi_true_divide_scalar",
+    "identity": "Dropout _copy _np_copy Cast amp_cast _copyto",
+    "reshape": "Flatten Reshape _np_reshape _npx_reshape squeeze _np_squeeze",
+    "stop": "BlockGrad",
+    "loop": "_foreach _while_loop _cond",
+    # These compute their own gradient from a label, and ignore the one that they are given.
+    "loss": "SoftmaxOutput LinearRegressionOutput LogisticRegressionOutput MAERegressionOutput "
+    "SVMOutput MakeLoss make_loss",
+}
+KINDS = {op: kind for kind, ops in _OPERATORS.items() for op in ops.split()}
+_PLAIN_ACTIVATION = re.compile(r"(?:_np[ix]_)?(relu|sigmoid|tanh|softsign|hard_sigmoid)")
+_ACT_TYPES = {"leaky": "leaky_relu", "rrelu": "leaky_relu", "softrelu": "softplus"}
+
+
+@dataclass(eq=False, repr=False)
+class Node:
+    """An operator call, or with `op` "null" a variable: a parameter or an input."""
+
+    op: str
+    name: str
+    attrs: dict[str, str] = field(default_factory=dict)
+    inputs: list[Node] = field(default_factory=list)
+    ports: list[int] = field(default_factory=list)  # which output of each input
+    is_param: bool = False
+    # The rest is known once the node has run.
+    shape: tuple[int, ...] = ()  # of the first output
+    operator: Operator | None = None
+    value: Any = None  # of a variable that came from outside the pass
+    implicit: bool = False  # a view or a write in place, which no visitor sees
+    recorded: bool = True  # by autograd
+    scope: str = ""  # the name of the block around it
+    # A Graph sets these on the products inside a recurrent cell.
+    cell: str | None = None
+    reads_state: bool = False
+
+    def __post_init__(self) -> None:
+        #: The inputs that depend on the data.
+        self.sources: list[Node] = [node for node in self.inputs if node.carries_data]
+        self.carries_data: bool = not self.is_param if self.op == "null" else bool(self.sources)
+
+    @property
+    def label(self) -> str:
+        """What to call this node in a table."""
+        return self.name or f"{self.scope}_{self.activation or self.kind}".lstrip("_")
+
+    @property
+    def weight(self) -> str | None:
+        """The name of a weighted layer's weight; for a fused RNN, of its first one."""
+        weights = self.params_at(1) if self.kind in WEIGHTED else []
+        return weights[0].name if weights else None
+
+    @property
+    def is_recurrent(self) -> bool:
+        """Whether this is a fused RNN, or one of the products inside a cell."""
+        return self.kind == "rnn" or self.cell is not None
+
+    @cached_property
+    def activation(self) -> str | None:
+        """The name of the activation function that this node applies, if it is one."""
+        if self.op in ("Activation", "LeakyReLU"):
+            act_type = self.attrs.get("act_type", "leaky")
+            return _ACT_TYPES.get(act_type, act_type)
+        if self.op in ("_maximum_scalar", "_npi_maximum_scalar") and self.number("scalar", 1) == 0:
+            return "relu"
+        if self.op in ("clip", "_npi_clip") and self.number("a_min", 1) == 0:
+            return "relu6" if self.number("a_max", 0) == 6 else None
+        if KINDS.get(self.op) == "multiply" and len(self.inputs) == 2:
+            for value, gate in (self.inputs, self.inputs[::-1]):
+                if gate.activation == "sigmoid" and gate.inputs[0].behind("scale") is value:
+                    return "silu"
+        plain = _PLAIN_ACTIVATION.fullmatch(self.op)
+        return plain[1] if plain else None
+
+    @cached_property
+    def kind(self) -> str:
+        """A layer kind, another key of the operator table, "activation", "custom" or "other"."""
+        if not self.carries_data:
+            return "other"
+        if self.activation:
+            return "activation"
+        if self.op in ("dot", "_np_dot") and self.inputs[1].is_param:
+            return "dense"
+        kind = KINDS.get(self.op, "other")
+        if kind in ("add", "multiply", "other") and len(self.sources) < 2:
+            return "custom" if any(node.is_param for node in self.inputs) else "other"
+        return kind
+
+    def behind(self, *kinds: str) -> Node:
+        """This node or, if it is of one of `kinds`, the first one upstream that is not."""
+        node = self
+        while node.inputs and KINDS.get(node.op) in kinds:
+            node = node.inputs[0]
+        return node
+
+    def params_at(self, position: int) -> list[Node]:
+        """The parameters that are this input, through casts and a fused RNN's packing."""
+        if position >= len(self.inputs):
+            return []
+        node = self.inputs[position].behind("identity")
+        if node.op.endswith("rnn_param_concat"):
+            packed = [part.behind("identity", "reshape") for part in node.inputs]
+            return [part for part in packed if part.is_param]
+        return [node] if node.is_param else []
+
+    def number(self, attr: str, default: float) -> float:
+        """A numeric attribute."""
+        text = self.attrs.get(attr, "None")
+        return default if text == "None" else float(text)
+
+    def sizes(self, attr: str) -> tuple[int, ...]:
+        """An attribute that is a tuple of integers."""
+        return tuple(map(int, re.findall(r"-?\d+", self.attrs.get(attr, ""))))
+
+    def flag(self, attr: str, default: bool = False) -> bool:
+        """A boolean attribute."""
+        return self.attrs.get(attr, str(default)).lower() in ("true", "1")
+
+
+def upstream(outputs: Iterable[Node], given: Iterable[Node] = ()) -> list[Node]:
+    """What `outputs` need beyond the `given` nodes: inputs first, in the order of an export."""
+    order: list[Node] = []
+    seen = set(given)
+    stack = [(node, False) for node in reversed(list(outputs))]
+    while stack:
+        node, ready = stack.pop()
+        if ready:
+            order.append(node)
+        elif node not in seen:
+            seen.add(node)
+            stack += [(node, True), *((source, False) for source in reversed(node.inputs))]
+    return order
+
+
+def to_json(symbol: Any) -> str:
+    """A symbol's JSON. By default MXNet strips AMP's casts from a copy, and leaks that copy."""
+    return symbol.tojson(remove_amp_cast=False)
+
+
+def from_json(graph: dict[str, Any], params: Collection[str]) -> list[Node]:
+    """The outputs of a symbol's JSON. The bodies of control-flow operators become their inputs."""
+    nodes: list[Node] = []
+    for entry in graph["nodes"]:
+        inputs = [nodes[source[0]] for source in entry["inputs"]]
+        inputs += [head for body in entry.get("subgraphs", ()) for head in from_json(body, params)]
+        is_param = entry["op"] == "null" and entry["name"] in params
+        ports = [source[1] for source in entry["inputs"]]
+        attrs = entry.get("attrs", {})
+        nodes.append(Node(entry["op"], entry["name"], attrs, inputs, ports, is_param))
+    return [nodes[head[0]] for head in graph["heads"]]
+
+
+def evaluate(
+    wanted: list[tuple[Node, int]], given: dict[Node, list[Any]], variables: dict[str, Any]
+) -> list[Any]:
+    """Run part of a captured graph again: what lies between `given` and the `wanted` outputs."""
+    values = dict(given)
+    for node in upstream((node for node, _ in wanted), given):
+        if node.operator:
+            values[node] = node.operator([values[n][p] for n, p in zip(node.inputs, node.ports)])
+        else:
+            values[node] = [variables[node.name] if node.value is None else node.value]
+    return [values[node][port] for node, port in wanted]

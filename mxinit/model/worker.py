@@ -1,0 +1,73 @@
+"""Run a job in a helper thread while the caller waits.
+
+MXNet keeps its random generator, autograd flags and name counters for each thread, so a job leaves
+the caller's alone. And Python raises KeyboardInterrupt in the main thread only, so Ctrl-C cannot
+tear a job apart: the job stops at its next `check_cancelled`, or else it finishes.
+"""
+
+from __future__ import annotations
+
+import concurrent.futures
+import os
+import threading
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import Any, TypeVar, cast
+
+import mxnet as mx
+import numpy as np
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_job = threading.local()
+
+
+class Cancelled(BaseException):
+    """Unwinds a job whose caller was interrupted."""
+
+
+def in_worker(function: Function) -> Function:
+    """Make `function` run in a helper thread, in the caller's context and array mode."""
+
+    @wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if hasattr(_job, "cancelled"):
+            return function(*args, **kwargs)
+        cancelled, running = threading.Event(), threading.Lock()
+        ctx = mx.Context(mx.current_context())
+        shapes, arrays = mx.util.is_np_shape(), mx.util.is_np_array()
+
+        def job() -> Any:
+            _job.cancelled = cancelled
+            with running, ctx, mx.util.np_shape(shapes), mx.util.np_array(arrays):
+                check_cancelled()
+                # Overflow is something that we measure, not something to warn of.
+                with mx.name.NameManager(), mx.AttrScope(), np.errstate(all="ignore"):
+                    return function(*args, **kwargs)
+
+        try:
+            future = _workers().submit(job)
+            while not concurrent.futures.wait([future], timeout=0.05).done:
+                pass  # an endless wait would not see every kind of interrupt
+            return future.result()
+        finally:
+            cancelled.set()
+            with running:
+                pass
+
+    return cast(Function, call)
+
+
+def check_cancelled() -> None:
+    """Stop the present job if its caller was interrupted."""
+    if _job.cancelled.is_set():
+        raise Cancelled
+
+
+@cache
+def _workers() -> concurrent.futures.Executor:
+    return concurrent.futures.ThreadPoolExecutor(32, "mxinit-replica")
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_workers.cache_clear)  # the threads stay in the parent

@@ -1,0 +1,155 @@
+"""Which initializer each parameter gets, however the initializer came to be called."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from functools import cache
+
+import mxnet as mx
+
+from ..errors import MxinitError, located, nearest
+from ..initializers.base import Initializer
+from ..initializers.config import as_initializer
+from ..initializers.constant import Constant, Keep
+from ..initializers.distributions import Uniform
+from ..initializers.layer_specific import LSTMBias
+from ..model.description import ROLE_VALUES, Param, on_side
+from .rule import Rule, RuleSet
+
+_constant = cache(Constant)
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """`init` is None for a constant whose value only the saved parameters have."""
+
+    param: Param
+    init: mx.init.Initializer | None
+    origin: str  # the rule, or where else the initializer came from
+    by_rule: bool = False
+    covered: bool = False  # by a rule or by a default, so that `force` rewrites it
+    named: bool = False  # by a rule's name or path, which reaches a frozen parameter too
+
+    @property
+    def keeps(self) -> bool:
+        """Whether values that the parameter holds have to stay, even under `force`."""
+        return isinstance(self.init, Keep) or (self.param.frozen and not self.named)
+
+    def check(self) -> None:
+        """Raise if the parameter cannot be filled."""
+        if self.param.role == "input":
+            raise MxinitError(
+                f"{self.param.name} is a label or a recurrent state, not a parameter: list it in "
+                "the Module's label_names or state_names, or among the SymbolBlock's inputs"
+            )
+        if self.init is None:
+            raise MxinitError(f"{self.param.name} is a constant: load the model's saved parameters")
+        if isinstance(self.init, Initializer):
+            with located(self.origin):
+                self.init.check(self.param)
+
+
+class Resolver:
+    """A whole-model initializer laid over the parameters of a model.
+
+    With none, and for what a scheme leaves open, MXNet's U(-scale, scale) applies.
+    """
+
+    def __init__(
+        self, init: mx.init.Initializer | None, params: dict[str, Param], scale: float
+    ) -> None:
+        self.init, self.params, self._scale = init, params, scale
+        self._pieces = {p.name: p for param in params.values() for p in param.parts or [param]}
+        indices = (p.layer.index for p in self._pieces.values() if p.layer)
+        self.depth = max((index for index in indices if index is not None), default=-1) + 1
+
+    def assignments(self, name: str) -> list[Assignment]:
+        """One entry, or one for each part of a fused RNN's vector."""
+        return [self.assign(piece) for piece in self.params[name].parts or [self.params[name]]]
+
+    def assign(self, param: Param) -> Assignment:
+        """The initializer for `param`."""
+        chosen = self._choose(self.init, param)
+        if isinstance(chosen.init, LSTMBias) and param.side == "state":
+            # An LSTM adds its two biases, so the forget bias goes into only one of them.
+            twin = self._pieces.get(on_side(param.name, "input"))
+            if twin and isinstance(
+                self._choose(self.init, twin).init, (LSTMBias, mx.init.LSTMBias)
+            ):
+                return replace(chosen, init=LSTMBias(0))
+        return chosen
+
+    def _choose(self, init: mx.init.Initializer | None, param: Param) -> Assignment:
+        """A rule comes first, then the layer's own initializer, then the role, then the default."""
+        if param.role == "constant":
+            try:
+                return Assignment(param, as_initializer(param.own_init), "constant")
+            except MxinitError:  # an export has only its name
+                return Assignment(param, None, "constant")
+        if isinstance(init, RuleSet):
+            return self._by_rules(init, param)
+        covered = init is not None
+        if isinstance(init, Keep):
+            return Assignment(param, init, "default")
+        if param.own_init is not None:
+            with located(f"the own initializer of {param.path}"):
+                own = as_initializer(param.own_init)
+            if isinstance(own, RuleSet):
+                return replace(self._choose(own, replace(param, own_init=None)), by_rule=False)
+            return Assignment(param, own, "own", covered=covered)
+        if param.role in ROLE_VALUES and not _has_own_idea(init, param):
+            return Assignment(param, _constant(ROLE_VALUES[param.role]), "role", covered=covered)
+        if init is None:
+            return Assignment(param, Uniform(self._scale), "mxnet")
+        return Assignment(param, init, "default", covered=True)
+
+    def _by_rules(self, scheme: RuleSet, param: Param) -> Assignment:
+        for label, rule in scheme.labels:
+            if rule.matches(param, self.depth):
+                chosen = Assignment(param, rule.init, label)
+                if isinstance(rule.init, RuleSet):
+                    chosen = self._choose(rule.init, param)
+                    chosen = replace(chosen, origin=f"{label}, {chosen.origin}")
+                named = chosen.named or bool(rule.name or rule.path)
+                return replace(chosen, by_rule=True, covered=True, named=named)
+        inner = self._choose(scheme.default, param)
+        nested = inner.by_rule and isinstance(scheme.default, RuleSet)
+        return replace(inner, origin=f"default, {inner.origin}") if nested else inner
+
+    def require_matches(self, ignored: Collection[str] = ()) -> None:
+        """Raise for a rule that picks by name, path or position, and finds nothing."""
+        pieces = list(self._pieces.values())
+        # The parts of a fused RNN are known only once its Module is bound.
+        if any(p.shape is None and p.layer and p.layer.kind == "rnn" for p in pieces):
+            return
+        for label, rule in self.init.all_rules() if isinstance(self.init, RuleSet) else ():
+            picks = rule.selectors.keys() - {"layer", "role"}
+            if picks and picks.isdisjoint(ignored):
+                _require_match(label, rule, pieces, self.depth)
+
+
+def _has_own_idea(init: mx.init.Initializer | None, param: Param) -> bool:
+    """Whether the user's class may treat this role in its own way, as MXNet lets it."""
+    if init is None or param.role not in ("bias", "gamma", "beta"):
+        return False
+    return param.name.endswith(param.role) and not isinstance(init, Initializer)
+
+
+def _require_match(label: str, rule: Rule, params: list[Param], depth: int) -> None:
+    if any(rule.matches(param, depth) for param in params):
+        return
+    roles = sorted({param.role for param in params if rule.locates(param, depth)})
+    if rule.index is not None and not depth:
+        hint = " The order of this model's layers is not known: pass a batch of data."
+    elif roles:
+        hint = f" It selects only parameters with the role {' or '.join(roles)}."
+    elif rule.path or rule.name:
+        known = [p.path if rule.path else p.name for p in params]
+        glob = rule.path or rule.name or ""
+        if glob.endswith(".*"):
+            known = [f"{text[: i + 1]}*" for text in known for i, c in enumerate(text) if c == "."]
+        hint = nearest(glob, dict.fromkeys(known)) or f" The model has {', '.join(known[:3])}, ..."
+    else:
+        hint = f" The model has {depth} weighted layers."
+    raise MxinitError(f"{label} matches no parameter.{hint}")
