@@ -29,6 +29,6 @@ $(VENV)/.base: setup.cfg
 	$(BIN)/python -c "import mxinit"
 	touch $@
 
-$(VENV)/.test $(VENV)/.lint $(VENV)/.torch $(VENV)/.sweep: $(VENV)/.%: $(VENV)/.base
+$(VENV)/.test $(VENV)/.lint $(VENV)/.torch $(VENV)/.keras $(VENV)/.sweep: $(VENV)/.%: $(VENV)/.base
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	touch $@

@@ -28,9 +28,5 @@ names = parser.parse_args().sections or list(SECTIONS)
 if set(names) - set(SECTIONS):
     parser.error(f"the sections are {', '.join(SECTIONS)}")
 os.environ["MXNET_SUBGRAPH_VERBOSE"] = "0"
-rows = [
-    [work, result, target, {True: "yes", False: "no", None: ""}[met]]
-    for name in tqdm(names, leave=False)
-    for work, result, target, met in SECTIONS[name]()
-]
-print(tabulate(rows, ["Work", "Result", "Target", "Met"], "github"))
+rows = [row for name in tqdm(names, leave=False) for row in SECTIONS[name]()]
+print(tabulate(rows, ["Work", "Result"], "github"))

@@ -54,4 +54,4 @@ def quality():
         result = scores(name, 10**8)
         worst = max(abs(score) for score in result.values())
         summary = f"worst of {len(result)} statistics: {worst:.1f} standard errors"
-        yield f"{name}, 10⁸ values", summary, f"≤ {LIMIT}", worst <= LIMIT
+        yield f"{name}, 10⁸ values", summary

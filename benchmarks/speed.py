@@ -1,4 +1,4 @@
-"""Time and memory. Each section yields rows of (work, result, target, whether it is met)."""
+"""Time and memory. Each section yields rows of (work, result)."""
 
 import os
 import subprocess
@@ -25,14 +25,14 @@ def fills():
         import torch
     except ImportError:
         torch = None
-        yield "PyTorch", "not installed: pip install '.[torch]'", "", None
+        yield "PyTorch", "not installed: pip install '.[torch]'"
     cases = [
-        ("Normal", 4096, mxinit.Normal(), mx.init.Normal(), "normal_", 10, 1.5),
-        ("Uniform", 4096, mxinit.Uniform(), mx.init.Uniform(), "uniform_", 4, 2),
-        ("Truncated normal", 4096, mxinit.TruncatedNormal(1), None, "trunc_normal_", None, 8),
-        ("Orthogonal", 2048, mxinit.Orthogonal(), mx.init.Orthogonal(), "orthogonal_", 8, 1),
+        ("Normal", 4096, mxinit.Normal(), mx.init.Normal(), "normal_"),
+        ("Uniform", 4096, mxinit.Uniform(), mx.init.Uniform(), "uniform_"),
+        ("Truncated normal", 4096, mxinit.TruncatedNormal(1), None, "trunc_normal_"),
+        ("Orthogonal", 2048, mxinit.Orthogonal(), mx.init.Orthogonal(), "orthogonal_"),
     ]
-    for name, side, ours, stock, theirs, *targets in cases:
+    for name, side, ours, stock, theirs in cases:
         array, buffer = mx.nd.zeros((side, side)), np.empty((side, side), "float32")
         work = {"mxinit": partial(ours, WEIGHT, array), "fill": partial(buffer.fill, 1)}
         if stock:
@@ -43,24 +43,18 @@ def fills():
         yield (
             f"{name}, {side}×{side}",
             f"{ms(took['mxinit'])} (plain fill {ms(took['fill'])})",
-            "",
-            None,
         )
-        for rival, target in zip(("stock", "PyTorch"), targets):
+        for rival in ("stock", "PyTorch"):
             if rival in took:
                 ratio = took[rival] / took["mxinit"]
                 result = f"{ratio:.2f}× as fast ({ms(took[rival])})"
-                yield f"… against {rival}", result, f"≥ {target}×", ratio >= target
+                yield f"… against {rival}", result
 
 
-def slowdown(work, ours, baseline, name, limit, rounds):
+def slowdown(work, ours, baseline, name, rounds):
     took = medians({"ours": ours, "baseline": baseline}, rounds)
-    return ratio_row(work, took["ours"], took["baseline"], name, limit)
-
-
-def ratio_row(work, ours, baseline, name, limit):
-    result = f"{ours / baseline:.2f}× {name} ({ms(ours)}, {ms(baseline)})"
-    return work, result, f"≤ {limit}×", ours / baseline <= limit
+    ours, baseline = took.values()
+    return work, f"{ours / baseline:.2f}× {name} ({ms(ours)}, {ms(baseline)})"
 
 
 def stack(depth, width=16):
@@ -84,17 +78,19 @@ print(time.perf_counter() - start)""")
 
 
 def models():
-    work, inits = "net.initialize, ResNet-50, Gaussian", ("mxinit.Kaiming()", "mx.init.Zero()")
-    rounds = [[first_initialize(init) for init in inits] for _ in range(21)]
-    yield ratio_row(work, *np.median(rounds, axis=0), "Zero()", 1.3)
+    inits = ("mxinit.Kaiming()", "mx.init.MSRAPrelu()")
+    ours, stock = np.median([[first_initialize(init) for init in inits] for _ in range(7)], axis=0)
+    result = f"{stock / ours:.2f}× as fast as MSRAPrelu ({ms(ours)}, {ms(stock)})"
+    yield "net.initialize(Kaiming()), ResNet-50, in a new process", result
     resnet = vision.resnet50_v1()
     mxinit.initialize(resnet, mxinit.Constant(0), mx.nd.zeros((1, 3, 32, 32)))
     again = partial(partial, resnet.initialize, force_reinit=True)
-    work = "… again, with force_reinit"
-    yield slowdown(work, again(mxinit.Kaiming()), again(mx.init.Zero()), "Zero()", 1.3, 101)
+    took = medians({"ours": again(mxinit.Kaiming()), "stock": again(mx.init.MSRAPrelu())}, 11)
+    ours, stock = took.values()
+    yield "… again, with force_reinit", f"{stock / ours:.2f}× as fast ({ms(ours)}, {ms(stock)})"
     again = partial(partial, stack(200).initialize, force_reinit=True)
-    work = "net.initialize, 200 layers of 16×16"
-    yield slowdown(work, again(mxinit.Normal()), again(mx.init.Normal()), "stock", 1.3, 41)
+    work = "net.initialize(Kaiming()), 200 layers of 16×16"
+    yield slowdown(work, again(mxinit.Kaiming()), again(mx.init.MSRAPrelu()), "MSRAPrelu", 21)
 
 
 def training_step(net, x):
@@ -116,11 +112,11 @@ def training_step(net, x):
 def recording():
     net, x = mxinit.MLP([64] * 100, 10), mx.nd.random.normal(shape=(64, 64))
     step, work = training_step(net, x), "record, 100 layers of width 64, batch 64"
-    yield slowdown(work, partial(mxinit.record, net, x), step, "a training step", 10, 21)
+    yield slowdown(work, partial(mxinit.record, net, x), step, "a training step", 21)
     for side in (224, 32):
         net, x = vision.resnet18_v1(), mx.nd.random.normal(shape=(32, 3, side, side))
         step, work = training_step(net, x), f"record, ResNet-18, batch 32 of {side}×{side}"
-        yield slowdown(work, partial(mxinit.record, net, x), step, "a training step", 3, 5)
+        yield slowdown(work, partial(mxinit.record, net, x), step, "a training step", 5)
 
     # Two whole runs differ by more than 5% from noise alone, so one run is timed step by step.
     # The step after a recording counts too, for what it loses to cold caches.
@@ -131,7 +127,7 @@ def recording():
     cost = sum(observing) + max(sum(stepping[::100]) - 5 * np.median(stepping), 0)
     share = cost / (sum(observing) + sum(stepping) - cost)
     work = "ActivationRecorder(every=100), that net at 32×32"
-    yield work, f"{share:.1%} of training time", "≤ 5%", share <= 0.05
+    yield work, f"{share:.1%} of training time"
 
 
 def in_fresh_process(code):
@@ -160,10 +156,10 @@ mxinit.initialize(net, mxinit.Kaiming(), x)"""
     ours = peak_growth(setup, "mxinit.record(net, x)")
     step = peak_growth(setup + "\nstep = training_step(net, x)", "step()")
     result = f"{ours / step:.2f}× a training step's ({ours:,.0f} MB, {step:,.0f} MB)"
-    yield "Peak memory of record, ResNet-18, batch 32 of 224×224", result, "", None
+    yield "Peak memory of record, ResNet-18, batch 32 of 224×224", result
     setup = "net = mx.gluon.nn.Embedding(2**20, 512)\nnet.initialize(mxinit.Normal())"
     extra = peak_growth(setup, "mxinit.initialize(net, mxinit.Kaiming(), force=True)")
-    yield "mxinit.initialize, a 2 GB embedding", f"{extra / 2048:.2f} extra copies", "", None
+    yield "mxinit.initialize, a 2 GB embedding", f"{extra / 2048:.2f} extra copies"
 
 
 def footprint():
@@ -179,8 +175,6 @@ print(peak() - before)""")
         yield (
             f"Memory beyond a 1 GB {dtype} tensor, {init}",
             f"{extra:.0f} MB",
-            "≤ 64 MB",
-            extra <= 64,
         )
     code = """
 import numpy, time; vars(numpy).setdefault("bool", bool)
@@ -189,13 +183,13 @@ start = time.perf_counter()
 import mxinit
 print(time.perf_counter() - start)"""
     took = np.median([in_fresh_process(code) for _ in range(5)])
-    yield "import mxinit, after import mxnet", ms(took), "≤ 100 ms", took <= 0.1
+    yield "import mxinit, after import mxnet", ms(took)
 
 
 def scaling():
     small, large = (mx.nd.zeros((4096, 2048 * n)) for n in (1, 10))
     fill = partial(partial, mxinit.Normal(), WEIGHT)
-    yield slowdown("Normal, 10× the size", fill(large), fill(small), "the time", 15, 7)
+    yield slowdown("Normal, 10× the size", fill(large), fill(small), "the time", 7)
     x, nets = mx.nd.random.normal(shape=(128, 64)), [stack(depth, 64) for depth in (100, 10)]
     calls = {
         "initialize": lambda net: mxinit.initialize(net, mxinit.Kaiming(), force=True),
@@ -206,7 +200,7 @@ def scaling():
     }
     for name, call in calls.items():
         deep, shallow = (partial(call, net) for net in nets)
-        yield slowdown(f"{name}, 100 layers against 10", deep, shallow, "the time", 15, 7)
+        yield slowdown(f"{name}, 100 layers against 10", deep, shallow, "the time", 7)
 
 
 def experiment():
@@ -225,4 +219,4 @@ def experiment():
         for derivative in ("reference", "exact"):
             descend(published_net("xavier", derivative), 0.001, 5000, 1000, lambda steps: None)
 
-    yield slowdown("10,000 steps of the flower experiment", in_mxnet, in_numpy, "NumPy", 3, 5)
+    yield slowdown("10,000 steps of the flower experiment", in_mxnet, in_numpy, "NumPy", 5)

@@ -12,6 +12,9 @@ from functools import partial
 import mxinit
 
 import mxnet as mx
+import numpy as np
+from gluonts.dataset.common import ListDataset
+from gluonts.mx import SimpleFeedForwardEstimator, Trainer
 from mxnet.gluon.model_zoo import vision
 
 from tests.nets import QUICK_MODELS
@@ -48,6 +51,25 @@ def models():
         yield name, partial(get_model, name, pretrained_base=False), partial(images, side, 2)
 
 
+def gluonts_with_a_config():
+    """GluonTS builds its net itself, and takes nothing but `init=`."""
+    series = [np.sin(np.arange(200) / 4 + shift) + 2 for shift in range(20)]
+    data = ListDataset([{"start": "2020-01-01", "target": values} for values in series], "H")
+    rules = [mxinit.Rule(mxinit.Orthogonal(2), index=0), mxinit.Rule("zeros", index=-1)]
+    config = mxinit.Scheme(rules, mxinit.Kaiming()).dumps()
+    for rate in (1e-9, 1e-2):
+        trainer = Trainer(init=config, epochs=2, num_batches_per_epoch=50, learning_rate=rate)
+        estimator = SimpleFeedForwardEstimator(8, trainer=trainer, sampling=False)
+        trained = estimator.train_model(data)
+        forecast = next(iter(trained.predictor.predict(data))).mean
+        error = np.abs(forecast - np.sin(np.arange(200, 208) / 4) - 2).mean()
+        if rate < 1e-6:
+            first = trained.trained_net.mlp[0].weight.data().asnumpy()
+            np.testing.assert_allclose(np.linalg.svd(first, compute_uv=False), 2, rtol=1e-3)
+    print(f"\nGluonTS with Trainer(init=config): the forecast is off by {error:.2f} of 1")
+    return error < 0.2
+
+
 def verdict(model, x):
     findings = mxinit.diagnose(model, x).findings
     return ", ".join(f"{found.severity}: {found.kind}" for found in findings) or "healthy"
@@ -76,7 +98,7 @@ def main():
             print(f"| {name} | failed |", flush=True)
             traceback.print_exc()
             failed = True
-    return int(failed)
+    return int(failed or not gluonts_with_a_config())
 
 
 if __name__ == "__main__":

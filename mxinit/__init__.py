@@ -7,9 +7,11 @@ import importlib
 from types import ModuleType
 
 from . import _compat  # noqa: F401  (first: it makes mxnet importable)
+from .diagnosis.checks import Finding
 from .diagnosis.diagnose import Diagnosis, diagnose
 from .errors import MxinitError
 from .experiments.mlp import MLP
+from .initializers.base import Initializer
 from .initializers.config import load, loads
 from .initializers.constant import Constant, Keep
 from .initializers.distributions import Normal, Sparse, TruncatedNormal, Uniform
@@ -18,10 +20,12 @@ from .initializers.layer_specific import Bilinear, LSTMBias
 from .initializers.orthogonal import DeltaOrthogonal, Identity, Mirrored, Orthogonal
 from .initializers.variance import Glorot, Kaiming, LeCun, VarianceScaling, Xavier
 from .measure.record import record
-from .measure.trace import Trace
+from .measure.trace import LayerStats, ParamStats, Trace
+from .model.description import Layer, Param
 from .monitor import ActivationRecorder
 from .repair.calibrate import calibrate
 from .repair.suggest import suggest
+from .sampling import Distribution
 from .schemes import presets
 from .schemes.initialize import initialize
 from .schemes.presets import KerasDefault, PyTorchDefault
@@ -38,17 +42,24 @@ __all__ = [
     "Constant",
     "DeltaOrthogonal",
     "Diagnosis",
+    "Distribution",
+    "Finding",
     "Glorot",
     "Identity",
+    "Initializer",
     "Kaiming",
     "Keep",
     "KerasDefault",
     "LSTMBias",
+    "Layer",
+    "LayerStats",
     "LeCun",
     "Mirrored",
     "MxinitError",
     "Normal",
     "Orthogonal",
+    "Param",
+    "ParamStats",
     "PyTorchDefault",
     "Report",
     "Rule",

@@ -6,8 +6,7 @@ import difflib
 import numbers
 import reprlib
 import sys
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable
 from typing import Any, cast
 
 
@@ -15,13 +14,18 @@ class MxinitError(ValueError):
     """Bad input: an argument, a config, or a model that does not fit the request."""
 
 
-@contextmanager
-def located(place: str) -> Iterator[None]:
+class located:
     """Put `place` in front of the message of an MxinitError raised inside."""
-    try:
-        yield
-    except MxinitError as error:
-        raise MxinitError(f"{place}: {error}") from error.__cause__
+
+    def __init__(self, place: str) -> None:
+        self._place = place
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if isinstance(error, MxinitError):
+            raise MxinitError(f"{self._place}: {error}") from error.__cause__
 
 
 def cause(error: BaseException) -> str:

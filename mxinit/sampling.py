@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from .errors import MxinitError
 from .threads import in_parallel
 
 # Part of what a seed means: another size gives other values.
@@ -30,7 +31,10 @@ def subkey(key: bytes, label: object) -> bytes:
 
 @dataclass(frozen=True)
 class Distribution:
-    """mean + scale * z, where z is uniform on [-1, 1], or standard normal cut at ±`cut`."""
+    """mean + scale * z, where z is uniform on [-1, 1], or standard normal cut at ±`cut`.
+
+    `Distribution(0.02).fill(out, key)` is the fast way for an initializer to draw its values.
+    """
 
     scale: float
     mean: float = 0.0
@@ -55,7 +59,14 @@ class Distribution:
         return self.scale * (1 if self.uniform else min(self.cut, 10))
 
     def fill(self, out: np.ndarray, key: bytes) -> None:
-        """Fill a C-contiguous float array with the values that `key` stands for."""
+        """Fill a float array with the values that `key` stands for."""
+        if out.dtype.kind != "f":
+            raise MxinitError(f"a Distribution needs a float parameter, not one of {out.dtype}")
+        if not out.flags.c_contiguous:
+            values = np.empty(out.shape, out.dtype)
+            self.fill(values, key)
+            out[...] = values
+            return
         flat = out.reshape(-1)
         bounded = self.uniform or self.cut < 10
         bounds = self._representable_bounds(out.dtype) if bounded else None

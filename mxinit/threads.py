@@ -25,6 +25,8 @@ def in_parallel(work: Callable[[int], None], count: int) -> None:
 
     The caller works too, and never waits for a helper to begin, so it finishes without any.
     """
+    if count == 1:
+        return work(0)
     pending = iter(range(count))
     failures: list[BaseException] = []
 
@@ -38,7 +40,7 @@ def in_parallel(work: Callable[[int], None], count: int) -> None:
             except BaseException as failure:
                 failures.append(failure)
 
-    threads = thread_count() if count > 1 else 1
+    threads = thread_count()
     locks = [threading.Lock() for _ in range(min(threads, count) or 1)]
     with suppress(RuntimeError):  # at interpreter exit, the pool takes no more work
         for lock in locks[1:]:

@@ -1,52 +1,65 @@
-"""The base class: how MXNet calls an initializer, and what makes ours values."""
+"""The base class: what an initializer has to provide, and what makes it a value."""
 
 from __future__ import annotations
 
+import inspect
 import json
-import logging
-import sys
 from collections.abc import Callable
-from functools import partial
-from typing import Any, ClassVar, NoReturn
+from functools import partial, wraps
+from typing import Any, ClassVar
 
 import mxnet as mx
 import numpy as np
 from mxnet.ndarray import NDArray
 
 from ..errors import MxinitError
-from ..model.arrays import fill_in_place, hand_over, request_key, root_mean_square, set_all
-from ..model.description import ROLE_VALUES, Param, role_from_name
+from ..model.adapter import Adapter
+from ..model.arrays import root_mean_square
+from ..model.description import Param
 
 _register = mx.registry.get_register_func(mx.init.Initializer, "initializer")
-# It calls us with an array of zeros that it has just made, and drops once it has copied it.
-_GLUON_ALLOCATION = mx.gluon.Parameter._finish_deferred_init.__code__
 
 
-class Initializer(mx.init.Initializer):
-    """An immutable, registered initializer. Subclasses pass their checked arguments up."""
+class Initializer(Adapter):
+    """The base class of all initializers. Write `fill`, and the rest comes with it.
+
+    A subclass is registered as its top-level module and its name, in lower case. It is immutable,
+    and the arguments of its constructor are its JSON and decide its equality.
+    """
 
     registered_name: ClassVar[str]
     #: Whether `fill` uses its key.
     random: ClassVar[bool] = True
-    _yields_to_own_init: ClassVar[bool] = True  # a scheme's rules come before it
+    #: Whether `fill` uses `param.layer`, as `param.fans()` does.
+    needs_layer: ClassVar[bool] = True
+    #: Whether `fill`, for a bias, uses the shape or the values of the layer's weight.
+    needs_weight: ClassVar[bool] = False
     _kwargs: dict[str, Any]
     _describe: Callable[[NDArray], str] | None = None
 
     def __init_subclass__(cls, register: bool = True) -> None:
+        package = cls.__module__.split(".")[0]
+        if package != "mxinit":
+            cls.needs_layer = vars(cls).get("needs_layer", True)
+            if "__init__" in vars(cls):
+                cls.__init__ = _keeping_arguments(cls.__init__)  # type: ignore[method-assign]
         if register:
             # The prefix keeps ours from replacing MXNet's `normal`, `xavier` and so on.
-            cls.registered_name = f"{cls.__module__.split('.')[0]}.{cls.__name__}".lower()
+            cls.registered_name = f"{package}.{cls.__name__}".lower()
             _register(cls, cls.registered_name)
 
     def __init__(self, **arguments: Any) -> None:
         self.__dict__.update(arguments, _kwargs=arguments)
 
     def check(self, param: Param) -> None:
-        """Raise if `param` cannot be filled. Its sizes may still be unknown."""
+        """Raise MxinitError if `param` cannot be filled. Its sizes may still be unknown."""
 
     def fill(self, out: np.ndarray, param: Param, key: bytes) -> None:
-        """Write every value of `out`, which has the shape and dtype of `param`."""
-        raise NotImplementedError
+        """Write every value of `out`, which has the shape and dtype of `param`.
+
+        Take all randomness from `key`, as `Distribution.fill` does, and seeds will work.
+        """
+        raise MxinitError(f"{type(self).__name__} has to define fill(self, out, param, key)")
 
     def std(self, param: Param) -> float:
         """The standard deviation that the values of `param` are meant to have."""
@@ -61,7 +74,7 @@ class Initializer(mx.init.Initializer):
     def dumps(self) -> str:
         """Strict JSON, which `mx.init.create` and `mxinit.loads` read back."""
         spec = [self.registered_name, self._kwargs]
-        return json.dumps(spec, allow_nan=False, default=lambda value: value.tolist())
+        return json.dumps(spec, allow_nan=False, default=_plain)
 
     def set_verbosity(
         self, verbose: bool = False, print_func: Callable[[NDArray], str] | None = None
@@ -69,49 +82,6 @@ class Initializer(mx.init.Initializer):
         """Log each parameter at INFO level, with `print_func(array)` or else its RMS."""
         self.__dict__["_describe"] = (print_func or _rms_text) if verbose else None
         return self
-
-    def __call__(self, desc: str, arr: NDArray) -> None:
-        """Fill `arr` as a whole-model initializer: its own initializer wins, then its role."""
-        own_init = getattr(desc, "attrs", {}).get("__init__") or None
-        frame = sys._getframe(1)
-        caller, fresh = frame.f_locals.get("self"), frame.f_code is _GLUON_ALLOCATION
-        in_gluon = isinstance(caller, mx.gluon.Parameter)
-        # Gluon passes us as a parameter's own initializer when it has none, so only the calling
-        # Parameter can say whether we really are.
-        if own_init is self and getattr(caller, "init", None) is not self:
-            own_init = None
-        # Most of a net's parameters have one of these two, so they take the shortest way.
-        if self._yields_to_own_init and fresh and own_init in ("zeros", "ones"):
-            if own_init == "ones":
-                set_all(arr, 1)
-        else:
-            role = role_from_name(desc, in_gluon, own_init)
-            param = Param(str(desc), arr.shape, np.dtype(arr.dtype), role, own_init=own_init)
-            self._fill_model_param(param, arr, in_gluon)
-        if self._describe:
-            source = own_init or role_from_name(desc, in_gluon)
-            logging.info("Initialized %s as %s: %s", desc, source, self._describe(arr))
-        elif fresh and own_init in (None, "zeros", "ones"):  # or other code may have kept `arr`
-            hand_over(arr)
-
-    def _fill_model_param(self, param: Param, arr: NDArray, in_gluon: bool) -> None:
-        if param.own_init is not None:
-            desc = mx.init.InitDesc(param.name, global_init=self)
-            mx.init.create(param.own_init)._init_weight(desc, arr)
-        elif param.role == "weight":
-            self._fill_array(param, arr)
-        elif param.role == "input":
-            refuse_input(param)
-        else:
-            set_all(arr, ROLE_VALUES[param.role])
-
-    def _init_weight(self, name: str, arr: NDArray) -> None:
-        self._fill_array(Param(str(name), arr.shape, np.dtype(arr.dtype)), arr)
-
-    def _fill_array(self, param: Param, arr: NDArray) -> None:
-        self.check(param)
-        read_key = request_key() if self.random else bytes
-        fill_in_place(arr, lambda out: self.fill(out, param, read_key()))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, type(self)) and self.dumps() == other.dumps()
@@ -126,10 +96,40 @@ class Initializer(mx.init.Initializer):
     def __reduce__(self) -> str | tuple[Any, ...]:
         return partial(type(self), **self._kwargs), ()
 
-    def __setattr__(self, name: str, value: Any = None) -> NoReturn:
-        raise AttributeError(f"{type(self).__name__} is immutable: build a new one")
+    def __setattr__(self, name: str, value: Any = None) -> None:
+        if "_building" not in vars(self):
+            raise AttributeError(f"{type(self).__name__} is immutable: build a new one")
+        self.__dict__[name] = value
 
     __delattr__ = __setattr__
+
+
+def _keeping_arguments(construct: Callable[..., None]) -> Callable[..., None]:
+    """A user's constructor, which may set attributes, and need not pass its arguments up."""
+
+    @wraps(construct)
+    def wrapper(self: Initializer, *args: Any, **kwargs: Any) -> None:
+        if "_building" in vars(self):  # a subclass is calling up
+            return construct(self, *args, **kwargs)
+        self.__dict__["_building"] = True
+        construct(self, *args, **kwargs)
+        del self.__dict__["_building"]
+        given = inspect.signature(construct).bind(self, *args, **kwargs)
+        given.apply_defaults()
+        kinds = {name: given.signature.parameters[name].kind for name in given.arguments}
+        if inspect.Parameter.VAR_POSITIONAL not in kinds.values():
+            named = dict(list(zip(kinds, given.args))[1:])
+            self.__dict__["_kwargs"] = {**named, **given.kwargs}
+
+    return wrapper
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, mx.init.Initializer):
+        return json.loads(value.dumps())
+    if not hasattr(value, "tolist"):
+        raise MxinitError(f"an initializer's arguments have to fit in JSON, and {value!r} does not")
+    return value.tolist()
 
 
 def _rms_text(arr: NDArray) -> str:
@@ -141,19 +141,11 @@ def arguments_of(init: mx.init.Initializer) -> dict[str, Any]:
     return dict(init._kwargs)
 
 
-def refuse_input(param: Param) -> NoReturn:
-    """Raise for a label or recurrent state that the model takes for a parameter."""
-    raise MxinitError(
-        f"{param.name} is a label or a recurrent state, not a parameter: list it in the Module's "
-        "label_names or state_names, or among the SymbolBlock's inputs"
-    )
-
-
 def require_float(init: Initializer, param: Param, reach: float = 0) -> None:
     """Raise unless `param` is a float array that can hold values as large as `reach`."""
     if param.dtype.kind != "f":
         raise MxinitError(f"{init!r} needs a float parameter, but {param.path} is {param.dtype}")
-    if reach > float(np.finfo(param.dtype).max):
+    if reach > 65504 and reach > float(np.finfo(param.dtype).max):
         raise MxinitError(f"{init!r} would overflow {param.path}, which is {param.dtype}")
 
 

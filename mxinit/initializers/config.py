@@ -9,6 +9,7 @@ import re
 import reprlib
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import mxnet as mx
@@ -26,14 +27,14 @@ MAX_DEPTH = 64
 
 def _stock_orthogonal(scale: float = 1.414, rand_type: str = "uniform") -> Orthogonal:
     choice("rand_type", rand_type, ("uniform", "normal"))
-    return Orthogonal(number("scale", scale), per_gate=False)
+    return Orthogonal(number("scale", scale), per_gate=False, flat=True)
 
 
 # MXNet's classes that mean the same as one of ours. Its Bilinear and LSTMBias do not.
 _EQUIVALENTS: dict[type, Callable[..., Initializer]] = {
     mx.init.Uniform: Uniform,
     mx.init.Normal: Normal,
-    mx.init.Constant: Constant,
+    mx.init.Constant: partial(Constant, broadcast=True),
     mx.init.Xavier: Xavier,
     mx.init.Zero: lambda: Constant(0),
     mx.init.One: lambda: Constant(1),
@@ -70,7 +71,10 @@ def as_initializer(spec: Any) -> mx.init.Initializer:
     if isinstance(spec, (str, bytes)):
         spec = _parse(spec)
     if type(spec) in _EQUIVALENTS:
-        return _build(type(spec).__name__, arguments_of(spec))
+        try:
+            return _build(type(spec).__name__, arguments_of(spec))
+        except MxinitError:  # MXNet takes more than we do, such as an infinite constant
+            return spec
     if isinstance(spec, mx.init.Initializer):
         return spec
     if isinstance(spec, str):
@@ -89,6 +93,14 @@ def as_initializer(spec: Any) -> mx.init.Initializer:
         'expected an initializer, its name, or ["name", {arguments}], '
         f"not {reprlib.repr(spec)}.{hint}"
     )
+
+
+def as_stock_does(spec: Any) -> mx.init.Initializer:
+    """As `as_initializer`, but a random one of MXNet's stays so, and keeps its random stream."""
+    init = as_initializer(spec)
+    if isinstance(init, Initializer) and not init.random:
+        return init
+    return mx.init.create(spec)
 
 
 def checked_keys(given: dict[Any, Any], target: Callable[..., Any]) -> dict[str, Any]:

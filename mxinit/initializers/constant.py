@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import mxnet as mx
 import numpy as np
 
-from ..errors import MxinitError
+from ..errors import MxinitError, flag
 from ..model.description import Param
 from .base import Initializer
 
@@ -16,28 +16,37 @@ from .base import Initializer
 class Constant(Initializer):
     """One number, or an NDArray, NumPy array or nested list of exactly the parameter's shape.
 
+    With `broadcast`, an array is repeated to fit, as `mx.init.Constant` does.
+
     >>> Constant(np.eye(2)).dumps()
     '["mxinit.constant", {"value": [[1.0, 0.0], [0.0, 1.0]]}]'
     """
 
-    random = False
+    random = needs_layer = False
+    broadcast = False
     value: float | np.ndarray
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: Any, *, broadcast: bool = False) -> None:
         array = _as_array(value)
         array.flags.writeable = False
-        super().__init__(value=array if array.ndim else array.item())
+        spread = {"broadcast": True} if flag("broadcast", broadcast) and array.ndim else {}
+        super().__init__(value=array if array.ndim else array.item(), **spread)
 
     def check(self, param: Param) -> None:
         """See `Initializer.check`."""
         value = np.asarray(self.value)
         if value.ndim and param.shape is not None:
-            fits = all(size in (0, given) for size, given in zip(param.shape, value.shape))
-            if not fits or len(param.shape) != value.ndim:
+            pairs = zip(param.shape[::-1], value.shape[::-1])
+            fits = all(size in (0, n) or (self.broadcast and n == 1) for size, n in pairs)
+            extra = value.shape[: max(value.ndim - len(param.shape), 0)]
+            ranked = set(extra) <= {1} if self.broadcast else len(param.shape) == value.ndim
+            if not fits or not ranked:
                 raise MxinitError(
                     f"a Constant of shape {value.shape} does not fit {param.path}, "
                     f"of shape {param.shape}"
                 )
+        if param.dtype.kind == "f" and not value.ndim and abs(value.item()) <= 65504:
+            return  # every float type holds it
         with np.errstate(all="ignore"):
             stored = value.astype(param.dtype)
         if not (np.isfinite(stored) if param.dtype.kind == "f" else stored == value).all():

@@ -41,6 +41,7 @@ class Uniform(Elementwise):
     Uniform(scale=0.5, mean=0.5)
     """
 
+    needs_layer = False
     scale: float
     mean: float
 
@@ -70,6 +71,7 @@ class Normal(Elementwise):
     '["mxinit.normal", {"sigma": 0.5, "mean": 0.0}]'
     """
 
+    needs_layer = False
     sigma: float
     mean: float
 
@@ -92,6 +94,7 @@ class TruncatedNormal(Elementwise):
     TruncatedNormal(sigma=0.02, mean=0.0, cut=2.0)
     """
 
+    needs_layer = False
     sigma: float
     mean: float
     cut: float
@@ -115,6 +118,7 @@ class Sparse(Initializer):
     Sparse(sparsity=0.9, sigma=0.01)
     """
 
+    needs_layer = False
     sparsity: float
     sigma: float
 

@@ -44,8 +44,8 @@ class Bilinear(Initializer):
 class LSTMBias(Initializer):
     """Zeros, but `forget_bias` at an LSTM's forget gate (Jozefowicz et al. 2015).
 
-    An LSTM adds two biases, so the value goes into `i2h_bias` alone and `h2h_bias` gets zeros.
-    So do recurrent layers that have no forget gate.
+    An LSTM adds two biases, so if both are given this, the value goes into `i2h_bias` alone.
+    A recurrent layer that has no forget gate gets zeros.
 
     >>> LSTMBias()
     LSTMBias(forget_bias=1.0)
@@ -64,12 +64,13 @@ class LSTMBias(Initializer):
         fits = param.layer.kind == "rnn" if param.layer else param.gates == 3 or not shape[0] % 4
         if len(shape) != 1 or not fits:
             raise MxinitError(
-                f"{self!r} needs the bias of an LSTM, not {param.path} of shape {param.shape}"
+                f"{self!r} needs the bias of an LSTM, not {param.path} of shape {param.shape}. "
+                "For a cell of your own, mx.init.LSTMBias fills the second quarter of any vector"
             )
 
     def fill(self, out: np.ndarray, param: Param, key: bytes) -> None:
         """See `Initializer.fill`."""
         out[...] = 0
         has_forget_gate = param.gates == 4 if param.layer else param.gates != 3
-        if has_forget_gate and (param.layer or param.side != "state"):
+        if has_forget_gate:
             out.reshape(4, -1)[1] = self.forget_bias

@@ -51,24 +51,36 @@ class Blockwise(Initializer, register=False):
 class Orthogonal(Blockwise):
     """gain * Q, with Q uniform over (outputs, inputs * kernel) matrices that are orthogonal.
 
-    Each group, and with `per_gate` each gate, gets its own Q (Saxe et al. 2014).
+    Each group, and with `per_gate` each gate, gets its own Q (Saxe et al. 2014). With `flat` the
+    layer is ignored, and the rows as they are stored are one Q, as in `mx.init.Orthogonal`.
 
     >>> Orthogonal("relu")
     Orthogonal(gain='relu', per_gate=True)
     """
 
-    def __init__(self, gain: float | str = 1, per_gate: bool = True) -> None:
-        super().__init__(gain=checked_gain(gain), per_gate=flag("per_gate", per_gate))
+    flat = False
+
+    def __init__(self, gain: float | str = 1, per_gate: bool = True, *, flat: bool = False) -> None:
+        whole = {"flat": True} if flag("flat", flat) else {}
+        super().__init__(gain=checked_gain(gain), per_gate=flag("per_gate", per_gate), **whole)
+
+    def check(self, param: Param) -> None:
+        """Raise unless `param` is a float array, and a matrix or a kernel unless `flat`."""
+        require_rank(self, param, 1 if self.flat else 2, "a matrix or a kernel")
+        require_float(self, param, gain_value(self.gain))
+
+    def _blocks(self, values: np.ndarray, param: Param) -> np.ndarray:
+        return values[None] if self.flat else param.blocks(values, self.per_gate)
 
     def fill(self, out: np.ndarray, param: Param, key: bytes) -> None:
         """See `Initializer.fill`."""
-        for number, block in enumerate(param.blocks(out, self.per_gate)):
+        for number, block in enumerate(self._blocks(out, param)):
             matrix = orthogonal(len(block), block[0].size, out.dtype, subkey(key, number))
             np.multiply(matrix.reshape(block.shape), gain_value(self.gain), out=block)
 
     def std(self, param: Param) -> float:
         """See `Initializer.std`."""
-        _, rows, *inputs = param.block_shape(self.per_gate)
+        _, rows, *inputs = self._blocks(np.broadcast_to(0, param.sizes), param).shape
         return gain_value(self.gain) / math.sqrt(max(rows, math.prod(inputs)))
 
     def to_stock(self) -> mx.init.Initializer:

@@ -143,6 +143,7 @@ class Xavier(FanScaled):
     Xavier(rnd_type='uniform', factor_type='in', magnitude=3.0)
     """
 
+    needs_layer = False
     magnitude: float
 
     def __init__(

@@ -139,8 +139,8 @@ class Recording:
         for node, name in self.names.items():
             for source in node.inputs:
                 if not source.carries_data:
-                    for param in [source] if source.is_param else upstream([source]):
-                        owners.setdefault(param.name, name)
+                    for origin in [source] if source.is_param else upstream([source]):
+                        owners.setdefault(origin.name, name)
         arrays = {n: as_numpy(x) for n, x in self._replica.weights.items() if is_float(x)}
         rows: dict[str, dict[str, Any]] = {name: {} for name in arrays}
         for names, stack in stacks(arrays):

@@ -17,7 +17,16 @@ from .module_replica import ModuleReplica
 from .replica import Replica
 from .worker import in_worker
 
-__all__ = ["Model", "Replica", "describe", "in_worker", "open_model", "open_ready", "replicate"]
+__all__ = [
+    "GluonModel",
+    "Model",
+    "Replica",
+    "describe",
+    "in_worker",
+    "open_model",
+    "open_ready",
+    "replicate",
+]
 
 
 def open_model(model: Any) -> Model:

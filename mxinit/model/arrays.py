@@ -11,7 +11,7 @@ from typing import Any
 
 import mxnet as mx
 import numpy as np
-from mxnet.base import _LIB, NDArrayHandle, check_call
+from mxnet.base import _LIB, NDArrayHandle, c_handle_array, c_str_array, check_call
 from mxnet.ndarray import NDArray
 from mxnet.ndarray.ndarray import _new_alloc_handle
 from mxnet.ndarray.register import _imperative_invoke as invoke
@@ -47,35 +47,17 @@ def in_this_mode(value: Any) -> Any:
 
 def fill_in_place(array: NDArray, fill: Callable[[np.ndarray], None]) -> None:
     """Let `fill` write the whole of `array`; where it is dense host memory, without a copy."""
-    if array.stype != "default" or array.ctx.device_type == "gpu":
+    form = form_of(array)
+    if isinstance(array, BaseSparseNDArray) or form[2].device_type == "gpu":
         values = np.empty(array.shape, array.dtype)
         fill(values)
         array[:] = to_mxnet(values)
         return
     # Operators that the engine has queued on this array would otherwise run after our write.
-    check_call(_LIB.MXNDArrayWaitToWrite(array.handle))
-    fill(_host_view(array, form_of(array)))
-
-
-def hand_over(array: NDArray) -> None:
-    """Make the next `array.copyto(its own context)` return `array` itself.
-
-    Gluon fills a temporary array and then copies it into the parameter. For a temporary that
-    nobody else holds, the array serves as well as its copy.
-    """
-    if type(array) in _HANDED_OVER:
-        array.__class__ = _HANDED_OVER[type(array)]
-
-
-def _handed_over(kind: type) -> type:
-    def copyto(array: NDArray, other: Any) -> NDArray:
-        array.__class__ = kind
-        return array if array.ctx == other else array.copyto(other)
-
-    return type(kind.__name__, (kind,), {"__slots__": (), "copyto": copyto})
-
-
-_HANDED_OVER = {kind: _handed_over(kind) for kind in (NDArray, mx.np.ndarray)}
+    # A new array has no readers, and waiting for its writers alone saves a trip to the engine.
+    is_new = vars(array.handle).pop("is_new", False)
+    check_call((_LIB.MXNDArrayWaitToRead if is_new else _LIB.MXNDArrayWaitToWrite)(array.handle))
+    fill(_host_view(array, form))
 
 
 def as_numpy(array: NDArray | np.ndarray) -> np.ndarray:
@@ -167,8 +149,14 @@ def request_key() -> Callable[[], bytes]:
     # `mx.nd.random.randint(...).asnumpy()`, less the Python that would dominate a small fill.
     if not hasattr(_per_thread, "key"):
         _per_thread.key = mx.nd.empty((1,), mx.cpu(), "int64")
+        outputs = ctypes.cast(c_handle_array([_per_thread.key]), ctypes.POINTER(NDArrayHandle))
+        _per_thread.call = (
+            *(ctypes.c_void_p(op_handle("_random_randint")), 0, None),
+            *(ctypes.pointer(ctypes.c_int(1)), ctypes.pointer(outputs), len(_KEY_DRAW)),
+            *(c_str_array(list(_KEY_DRAW)), c_str_array(list(map(str, _KEY_DRAW.values())))),
+        )
     drawn = _per_thread.key
-    invoke(op_handle("_random_randint"), (), _KEY_DRAW, _KEY_DRAW.values(), drawn, False, False)
+    check_call(_LIB.MXImperativeInvoke(*_per_thread.call))
 
     def read() -> bytes:
         key = ctypes.create_string_buffer(8)

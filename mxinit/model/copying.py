@@ -15,6 +15,8 @@ from mxnet import gluon
 from mxnet.ndarray import NDArray
 
 _PLAIN = {type(None), bool, int, float, str, bytes}
+# What Gluon keeps in every block. Much of it is only ever replaced, and so needs no copy.
+_GLUONS_OWN = frozenset(vars(gluon.HybridBlock(prefix="")))
 _DICTS = (dict, OrderedDict)
 _SHARED = (
     *(type, enum.Enum, types.FunctionType, types.BuiltinFunctionType, types.ModuleType),
@@ -59,6 +61,10 @@ class Copier:
         return twin
 
     def _copy(self, value: Any) -> Any:
+        if isinstance(value, gluon.Block):
+            return self._block(value)
+        if isinstance(value, gluon.Parameter):
+            return self._stand_in(value)
         if isinstance(value, dict):
             twin = self._enter(value, value.copy() if type(value) in _DICTS else copy.copy(value))
             for key, item in value.items():
@@ -72,12 +78,6 @@ class Copier:
             return twin
         if type(value) is tuple:
             return tuple(map(self, value))
-        if isinstance(value, gluon.Block):
-            return self._block(value)
-        if isinstance(value, gluon.Parameter):
-            return self._stand_in(value)
-        if isinstance(value, (gluon.ParameterDict, gluon.block._BlockScope)):
-            return self._fill(value, object.__new__(type(value)), vars(value))
         if isinstance(value, NDArray):
             return value if id(value.handle) in self._weights else value.copy()
         if isinstance(value, tuple) and hasattr(value, "_make"):
@@ -109,13 +109,20 @@ class Copier:
         return twin
 
     def _block(self, block: gluon.Block) -> gluon.Block:
-        fresh: dict[str, Any] = {"_forward_hooks": {}, "_forward_pre_hooks": {}}
-        if isinstance(block, gluon.HybridBlock):
-            fresh.update(_cached_op=None, _cached_op_args=[], _callback=None)
-            if not isinstance(block, gluon.SymbolBlock):
-                fresh["_cached_graph"] = ()
-        twin = object.__new__(type(block))
+        twin, held = object.__new__(type(block)), vars(block)
         self.blocks.append(twin)
-        self._fill(block, twin, {**vars(block), **dict.fromkeys(fresh)})
-        vars(twin).update(fresh)
+        self._fill(block, twin, {key: held[key] for key in held.keys() - _GLUONS_OWN})
+        own = vars(twin)
+        own.update({key: held[key] for key in held.keys() & _GLUONS_OWN})
+        params = own["_params"] = object.__new__(gluon.ParameterDict)
+        vars(params).update(vars(held["_params"]), _shared=None)
+        params._params = {name: self(param) for name, param in params._params.items()}
+        own["_reg_params"] = {key: self(param) for key, param in held["_reg_params"].items()}
+        own["_children"] = {key: self(child) for key, child in held["_children"].items()}
+        own["_scope"] = gluon.block._BlockScope(twin)
+        own["_forward_hooks"], own["_forward_pre_hooks"] = OrderedDict(), OrderedDict()
+        if isinstance(block, gluon.HybridBlock):
+            own.update(_cached_op=None, _cached_op_args=(), _callback=None)
+            if not isinstance(block, gluon.SymbolBlock):
+                own["_cached_graph"] = ()
         return twin

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -90,6 +91,7 @@ class Layer:
     index: int | None = None
     weight: str = ""  # the name of the weight; a bias finds its fans through it
     weight_shape: tuple[int, ...] = ()
+    weight_values: Any = field(default=None, compare=False, repr=False)  # if `needs_weight`
     stride: tuple[int, ...] = ()
     groups: int = 1
     channels_last: bool = False
@@ -98,9 +100,16 @@ class Layer:
     hidden: int = 0  # a recurrent layer's units
 
 
+_NO_LAYER = Layer("")
+
+
 @dataclass(frozen=True)
 class Param:
-    """One parameter. In `shape`, 0 is a size that is not known yet, and None a rank."""
+    """One parameter, as an initializer sees it.
+
+    It has a `name`, a `path`, a `shape`, a `dtype`, a `role` such as "weight" or "bias", its
+    `layer` if that is known, and `fans()`. In `shape`, 0 is a size that is not known yet.
+    """
 
     name: str
     shape: tuple[int, ...] | None
@@ -112,6 +121,11 @@ class Param:
     trainable: bool = True
     frozen: bool = False  # it could learn, but the user has said that it must not
     parts: tuple[Param, ...] = ()  # the matrices and biases packed into a fused RNN's vector
+
+    def placed(self, role: str, layer: Layer | None) -> Param:
+        """This parameter with a role in a layer."""
+        held = self.own_init, self.trainable, self.frozen, self.parts
+        return Param(self.name, self.shape, self.dtype, role, self.paths, layer, *held)
 
     @property
     def path(self) -> str:
@@ -152,7 +166,7 @@ class Param:
 
     def blocks(self, values: np.ndarray, per_gate: bool = True) -> np.ndarray:
         """A view of a weight as (blocks, outputs, inputs, *kernel): a block per group or gate."""
-        layer = self.layer or Layer("")
+        layer = self.layer or _NO_LAYER
         count = layer.groups * (self.gates if per_gate else 1)
         if values.shape[0] % count:
             raise MxinitError(f"{self.path} has {values.shape[0]} rows, not {count} equal blocks")
@@ -163,10 +177,14 @@ class Param:
 
     def block_shape(self, per_gate: bool = True) -> tuple[int, ...]:
         """The shape of `blocks`."""
-        return self.blocks(np.broadcast_to(0, self.sizes), per_gate).shape
+        return self.blocks(_shaped(self.sizes), per_gate).shape
 
     def fans(self) -> tuple[float, float]:
-        """The connections into one output and out of one input of a weight."""
+        """Fan-in and fan-out: the connections into one output and out of one input."""
+        return self._fans
+
+    @cached_property
+    def _fans(self) -> tuple[float, float]:
         if not self.layer:
             return shape_fans(self.sizes)
         if self.layer.kind == "embedding":
@@ -176,6 +194,11 @@ class Param:
         if self.layer.inputs_first:
             return taps * inputs / stride, taps * outputs
         return taps * inputs, taps * outputs / stride
+
+
+@lru_cache(256)
+def _shaped(shape: tuple[int, ...]) -> np.ndarray:
+    return np.broadcast_to(0, shape)
 
 
 def shape_fans(shape: tuple[int, ...]) -> tuple[float, float]:

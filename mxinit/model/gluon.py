@@ -193,6 +193,13 @@ def reset_optimizer(params: Iterable[gluon.Parameter]) -> None:
                 forget_state(updater, trainer._param2idx[param.name])
 
 
+def release_from_kvstore(param: gluon.Parameter) -> None:
+    """Have a local kvstore take the parameter's new values at the next step, as `set_data` does."""
+    if _is_in_kvstore(param):
+        _refuse_if_stored_elsewhere(param)
+        param._trainer._reset_kvstore()
+
+
 @contextmanager
 def _undone_on_failure(params: list[gluon.Parameter]) -> Iterator[None]:
     saved = [dict(vars(param)) for param in params]

@@ -73,7 +73,8 @@ class GluonReplica(Replica):
 
     def _stand_in(self, param: gluon.Parameter) -> gluon.Parameter:
         name, ours = param.name, id(self.model.parameters.get(param.name)) == id(param)
-        twin: Any = object.__new__(_stand_in_class(type(param)) if ours else type(param))
+        kind: Any = type(param)
+        twin: Any = object.__new__(_stand_in_class(kind) if ours else kind)
         twin.__dict__.update(vars(param), _var=None, _trainer=None, _grad=None, init=None)
         if not ours:  # of a block that only the loss uses
             twin._data = param._data and [array.detach().copy() for array in param._data]

@@ -20,6 +20,9 @@ def read_layers(params: dict[str, Param], graph: Graph, ordered: bool) -> dict[s
     indices: dict[str, int] = {}
     feeding: dict[Node, int | None] = {}  # the weighted layer that a node comes straight from
     for node in graph.nodes:
+        if not node.inputs:
+            feeding[node] = None
+            continue
         index = feeding.get(node.sources[0]) if len(node.sources) == 1 else None
         if ordered and node.weight:
             index = indices.setdefault(node.cell or node.weight, len(indices))
@@ -44,8 +47,8 @@ def _used_by(node: Node, params: dict[str, Param], index: int | None) -> Iterato
             yield replace(state, role="input") if state.name.startswith(node.name) else state
     elif node.kind in WEIGHTED:
         layer = _weighted_layer(node, at(1)[0], params, index) if at(1) else None
-        yield from (replace(param, role="weight", layer=layer) for param in at(1))
-        yield from (replace(param, role="bias", layer=layer) for param in at(2))
+        yield from (param.placed("weight", layer) for param in at(1))
+        yield from (param.placed("bias", layer) for param in at(2))
     elif node.kind == "norm":
         layer, frozen = Layer("norm", index), any(p.frozen for p in at(2) or at(1))
         for position, role in enumerate(_NORM_ROLES, start=1):

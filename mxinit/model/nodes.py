@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 Operator = Callable[[list[Any]], list[Any]]
@@ -62,6 +61,8 @@ class Node:
         #: The inputs that depend on the data.
         self.sources: list[Node] = [node for node in self.inputs if node.carries_data]
         self.carries_data: bool = not self.is_param if self.op == "null" else bool(self.sources)
+        self.activation = self._activation() if self.inputs else None
+        self.kind = self._kind()
 
     @property
     def label(self) -> str:
@@ -79,8 +80,7 @@ class Node:
         """Whether this is a fused RNN, or one of the products inside a cell."""
         return self.kind == "rnn" or self.cell is not None
 
-    @cached_property
-    def activation(self) -> str | None:
+    def _activation(self) -> str | None:
         """The name of the activation function that this node applies, if it is one."""
         if self.op in ("Activation", "LeakyReLU"):
             act_type = self.attrs.get("act_type", "leaky")
@@ -96,8 +96,7 @@ class Node:
         plain = _PLAIN_ACTIVATION.fullmatch(self.op)
         return plain[1] if plain else None
 
-    @cached_property
-    def kind(self) -> str:
+    def _kind(self) -> str:
         """A layer kind, another key of the operator table, "activation", "custom" or "other"."""
         if not self.carries_data:
             return "other"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import mxnet as mx
@@ -12,6 +13,7 @@ from mxnet.ndarray import NDArray
 
 from ..errors import located
 from ..initializers.base import Initializer
+from ..model.adapter import Resolved
 from ..model.arrays import as_numpy, classic, fill_in_place, in_this_mode, request_key
 from ..sampling import subkey
 from .fresh import note_fresh
@@ -30,23 +32,69 @@ def pieces(assignments: list[Assignment], array: NDArray) -> Iterator[tuple[Assi
             start = end
 
 
-def fill(assignment: Assignment, array: NDArray, seed: int | None, caller: Any) -> None:
-    """Write all of `array`, on behalf of the whole-model initializer `caller`."""
+def with_weight(assignment: Assignment, weight: NDArray | None) -> Assignment:
+    """The assignment of a bias, with the values of its layer's weight."""
+    layer = assignment.param.layer
+    if weight is None or layer is None or assignment.param.role != "bias":
+        return assignment
+    layer = replace(layer, weight_shape=weight.shape, weight_values=as_numpy(weight))
+    return replace(assignment, param=replace(assignment.param, layer=layer))
+
+
+def fill(
+    assignment: Assignment, array: NDArray, seed: int | None, entry: Any, entered: str = ""
+) -> None:
+    """Write all of `array`, through the methods that MXNet would call, as a subclass expects.
+
+    `entry` is the initializer that the user gave, and `entered` its method that is running already.
+    """
     assignment.check()
-    param, init = assignment.param, assignment.init
-    assert init is not None
-    if isinstance(init, Initializer):
+    param, init, through = assignment.param, assignment.init, assignment.through or assignment.init
+    assert init is not None and through is not None
+
+    def write(target: NDArray) -> None:
         drawn = seed is None and init.random
-        key = request_key()() if drawn else subkey(str(seed).encode(), param.path)
+        read_key = request_key() if drawn else lambda: subkey(str(seed).encode(), param.path)
         with located(assignment.origin):
-            fill_in_place(array, lambda out: init.fill(out, param, key))
+            fill_in_place(target, lambda out: init.fill(out, param, read_key()))
+
+    def dispatch(target: NDArray) -> None:
+        if assignment.method != "_init_weight":
+            getattr(init, assignment.method)(desc, target)
+        elif entered == "_init_weight" and is_same(init, entry):
+            write(target)
+        else:
+            init._init_weight(desc, target)
+
+    desc = Resolved(param.name, {}, entry)
+    desc.on_call, desc.on_init_weight = dispatch, write
+    if not is_seedable(init):
+        fill_in_place(array, lambda out: out.fill(0))  # as from MXNet; it may not write them all
+    if isinstance(through, Initializer):
+        skipped = (entered and is_same(through, entry)) or assignment.through is None
+        if skipped:
+            dispatch(in_this_mode(array))
+        else:
+            through(desc, in_this_mode(array))
     else:
-        as_whole_model = assignment.origin == "default" and param.role != "weight"
-        desc = mx.init.InitDesc(param.name, {} if as_whole_model else {"__init__": init}, caller)
-        fill_in_place(array, lambda out: out.fill(0))
-        init(desc, in_this_mode(array))
-    if param.role != "weight" and assignment.origin != "role":
+        attrs = {"__init__": init} if assignment.method == "_init_weight" else {}
+        through(mx.init.InitDesc(param.name, attrs, entry), in_this_mode(array))
+    if param.role != "weight" and (
+        assignment.by_rule or param.own_init not in (None, "zeros", "ones")
+    ):
         note_fresh(as_numpy(array))
+
+
+def is_same(one: Any, other: Any) -> bool:
+    """Whether two initializers are one. MXNet builds a new one from a string for each parameter."""
+    return one is other or (type(one) is type(other) and one == other)
+
+
+def is_seedable(init: Any) -> bool:
+    """Whether a seed decides the values. Other initializers draw as they like."""
+    if isinstance(init, Initializer):
+        return type(init).fill is not Initializer.fill
+    return type(init) in (mx.init.Bilinear, mx.init.LSTMBias, mx.init.Zero, mx.init.One)
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype) -> NDArray:

@@ -17,7 +17,7 @@ from ..initializers.variance import FanScaled
 from ..model import describe, open_model
 from ..model.arrays import standard_deviation
 from .bound import BoundScheme
-from .filling import empty, fill, pieces
+from .filling import empty, fill, is_seedable, pieces, with_weight
 from .report import Report
 from .resolver import Assignment, Resolver
 from .rule import source_of
@@ -99,6 +99,9 @@ def draw(
         array = held[name].copyto(mx.cpu()) if in_parts else empty(param.sizes, param.dtype)
         for assignment, part in pieces(chosen[name], array):
             if _rewrites(assignment, name in held):
+                if getattr(assignment.init, "needs_weight", False) and param.layer:
+                    weight = param.layer.weight
+                    assignment = with_weight(assignment, values.get(weight, held.get(weight)))
                 fill(assignment, part, seed, resolver.init)
         values[name] = array
     return values
@@ -137,13 +140,15 @@ def _row(
     fans: tuple[float | None, float | None] = (None, None)
     if param.role == "weight" and values.ndim > 1:
         fans = init.fans(param) if isinstance(init, FanScaled) else param.fans()
-    seedable = isinstance(init, (Initializer, mx.init.Bilinear, mx.init.LSTMBias))
+    intended = None
+    if isinstance(init, Initializer) and is_seedable(init) and assignment.method == "_init_weight":
+        intended = init.std(param)
     return InitializedParam(
         *where,
         assignment.origin,
         textwrap.shorten(source_of(init), 80, placeholder=" ...)"),
         *fans,
-        intended_std=init.std(param) if isinstance(init, Initializer) else None,
+        intended_std=intended,
         std=std,
-        seeded=seed is not None and (seedable or param.role == "constant"),
+        seeded=seed is not None and (is_seedable(init) or param.role == "constant"),
     )

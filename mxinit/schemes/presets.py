@@ -48,6 +48,8 @@ def _stored_fans(param: Param, shape: tuple[int, ...]) -> tuple[float, float]:
     """Fans as PyTorch and Keras read them off a weight: blind to strides and to transposition."""
     if param.layer and param.layer.channels_last:
         shape = (shape[0], shape[-1], *shape[1:-1])
+    if param.layer and param.layer.kind == "dense" and param.layer.inputs_first:
+        shape = shape[::-1]
     return shape_fans(shape)
 
 
@@ -60,7 +62,7 @@ class PyTorchDefault(Elementwise):
     PyTorchDefault()
     """
 
-    needs_weight_shape = True
+    needs_weight = True
 
     def __init__(self) -> None:
         super().__init__()
@@ -69,7 +71,7 @@ class PyTorchDefault(Elementwise):
         """See `Initializer.check`."""
         require_float(self, param)
         if not param.layer or param.layer.kind == "norm":
-            require_rank(self, param, 2, "a matrix, or a layer that it knows through scheme.bind")
+            require_rank(self, param, 2, "a matrix, or the bias of a weighted layer")
 
     def distribution(self, param: Param) -> Distribution:
         """See `Elementwise.distribution`."""
@@ -96,7 +98,12 @@ class KerasDefault(FanScaled):
 
     def fans(self, param: Param) -> tuple[float, float]:
         """See `FanScaled.fans`."""
-        return _stored_fans(param, param.sizes)
+        fan_in, fan_out = _stored_fans(param, param.sizes)
+        layer = param.layer
+        if layer and layer.kind == "conv" and layer.groups > 1 and param.block_shape()[2] == 1:
+            # A depthwise kernel is stored as (*kernel, channels, multiplier).
+            return fan_in * layer.groups, fan_out / layer.groups
+        return fan_in, fan_out
 
     def fill(self, out: np.ndarray, param: Param, key: bytes) -> None:
         """See `Initializer.fill`."""

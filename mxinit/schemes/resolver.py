@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
+from typing import Any
 
 import mxnet as mx
 
@@ -20,7 +21,7 @@ from .rule import Rule, RuleSet
 _constant = cache(Constant)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Assignment:
     """`init` is None for a constant whose value only the saved parameters have."""
 
@@ -30,6 +31,8 @@ class Assignment:
     by_rule: bool = False
     covered: bool = False  # by a rule or by a default, so that `force` rewrites it
     named: bool = False  # by a rule's name or path, which reaches a frozen parameter too
+    through: mx.init.Initializer | None = None  # whose `__call__` MXNet would enter
+    method: str = "_init_weight"  # of `init`
 
     @property
     def keeps(self) -> bool:
@@ -45,7 +48,7 @@ class Assignment:
             )
         if self.init is None:
             raise MxinitError(f"{self.param.name} is a constant: load the model's saved parameters")
-        if isinstance(self.init, Initializer):
+        if isinstance(self.init, Initializer) and self.method == "_init_weight":
             with located(self.origin):
                 self.init.check(self.param)
 
@@ -57,20 +60,29 @@ class Resolver:
     """
 
     def __init__(
-        self, init: mx.init.Initializer | None, params: dict[str, Param], scale: float
+        self,
+        init: mx.init.Initializer | None,
+        params: dict[str, Param],
+        scale: float,
+        read_own: Callable[[Any], mx.init.Initializer] = as_initializer,
     ) -> None:
+        self._read_own = read_own
+        self._own_by_text: dict[str, mx.init.Initializer] = {}
         self.init, self.params, self._scale = init, params, scale
         self._pieces = {p.name: p for param in params.values() for p in param.parts or [param]}
         indices = (p.layer.index for p in self._pieces.values() if p.layer)
         self.depth = max((index for index in indices if index is not None), default=-1) + 1
+        self.is_ordered = self.depth > 0
 
     def assignments(self, name: str) -> list[Assignment]:
         """One entry, or one for each part of a fused RNN's vector."""
         return [self.assign(piece) for piece in self.params[name].parts or [self.params[name]]]
 
-    def assign(self, param: Param) -> Assignment:
-        """The initializer for `param`."""
+    def assign(self, param: Param, picked: bool = False) -> Assignment:
+        """The initializer for `param`. One that was `picked` for it comes before its role."""
         chosen = self._choose(self.init, param)
+        if picked and chosen.origin == "role" and not isinstance(self.init, RuleSet):
+            chosen = replace(chosen, init=self.init, origin="default")
         if isinstance(chosen.init, LSTMBias) and param.side == "state":
             # An LSTM adds its two biases, so the forget bias goes into only one of them.
             twin = self._pieces.get(on_side(param.name, "input"))
@@ -89,25 +101,32 @@ class Resolver:
                 return Assignment(param, None, "constant")
         if isinstance(init, RuleSet):
             return self._by_rules(init, param)
-        covered = init is not None
         if isinstance(init, Keep):
             return Assignment(param, init, "default")
+        given = partial(Assignment, param, covered=init is not None, through=_ours(init))
         if param.own_init is not None:
-            with located(f"the own initializer of {param.path}"):
-                own = as_initializer(param.own_init)
+            own = self._own(param)
             if isinstance(own, RuleSet):
                 return replace(self._choose(own, replace(param, own_init=None)), by_rule=False)
-            return Assignment(param, own, "own", covered=covered)
-        if param.role in ROLE_VALUES and not _has_own_idea(init, param):
-            return Assignment(param, _constant(ROLE_VALUES[param.role]), "role", covered=covered)
-        if init is None:
-            return Assignment(param, Uniform(self._scale), "mxnet")
-        return Assignment(param, init, "default", covered=True)
+            return given(own, "own")
+        if _has_own_idea(init, param):
+            return given(init, "default", method=f"_init_{param.role}")
+        if param.role in ROLE_VALUES:
+            return given(_constant(ROLE_VALUES[param.role]), "role")
+        return given(Uniform(self._scale), "mxnet") if init is None else given(init, "default")
+
+    def _own(self, param: Param) -> mx.init.Initializer:
+        with located(f"the own initializer of {param.path}"):
+            if not isinstance(param.own_init, str):
+                return self._read_own(param.own_init)
+            if param.own_init not in self._own_by_text:
+                self._own_by_text[param.own_init] = self._read_own(param.own_init)
+            return self._own_by_text[param.own_init]
 
     def _by_rules(self, scheme: RuleSet, param: Param) -> Assignment:
         for label, rule in scheme.labels:
             if rule.matches(param, self.depth):
-                chosen = Assignment(param, rule.init, label)
+                chosen = Assignment(param, rule.init, label, through=_ours(rule.init))
                 if isinstance(rule.init, RuleSet):
                     chosen = self._choose(rule.init, param)
                     chosen = replace(chosen, origin=f"{label}, {chosen.origin}")
@@ -117,23 +136,28 @@ class Resolver:
         nested = inner.by_rule and isinstance(scheme.default, RuleSet)
         return replace(inner, origin=f"default, {inner.origin}") if nested else inner
 
-    def require_matches(self, ignored: Collection[str] = ()) -> None:
+    def require_matches(self, positional: bool = True) -> None:
         """Raise for a rule that picks by name, path or position, and finds nothing."""
         pieces = list(self._pieces.values())
         # The parts of a fused RNN are known only once its Module is bound.
         if any(p.shape is None and p.layer and p.layer.kind == "rnn" for p in pieces):
             return
         for label, rule in self.init.all_rules() if isinstance(self.init, RuleSet) else ():
-            picks = rule.selectors.keys() - {"layer", "role"}
-            if picks and picks.isdisjoint(ignored):
+            if positional if rule.is_positional else rule.name or rule.path:
                 _require_match(label, rule, pieces, self.depth)
+
+
+def _ours(init: mx.init.Initializer | None) -> Initializer | None:
+    return init if isinstance(init, Initializer) else None
 
 
 def _has_own_idea(init: mx.init.Initializer | None, param: Param) -> bool:
     """Whether the user's class may treat this role in its own way, as MXNet lets it."""
-    if init is None or param.role not in ("bias", "gamma", "beta"):
+    role = param.role
+    if init is None or role not in ("bias", "gamma", "beta") or not param.name.endswith(role):
         return False
-    return param.name.endswith(param.role) and not isinstance(init, Initializer)
+    method = f"_init_{role}"
+    return not _ours(init) or getattr(type(init), method) is not getattr(Initializer, method)
 
 
 def _require_match(label: str, rule: Rule, params: list[Param], depth: int) -> None:

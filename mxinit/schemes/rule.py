@@ -75,11 +75,23 @@ class Rule:
         """Whether this rule is for `param`, in a model with `depth` weighted layers."""
         return self._has_role(param.role) and self.locates(param, depth)
 
+    @property
+    def is_positional(self) -> bool:
+        """Whether the rule depends on the order of the layers."""
+        return self.index is not None
+
+    def may_match(self, param: Param) -> bool:
+        """Whether all the selectors but the position hold."""
+        return self._has_role(param.role) and self._fits(param)
+
     def locates(self, param: Param, depth: int) -> bool:
         """Whether all the selectors but the role hold."""
-        if self.layer and not (param.layer and param.layer.kind == self.layer):
-            return False
         if self.index is not None and not (param.layer and param.layer.index in self._span(depth)):
+            return False
+        return self._fits(param)
+
+    def _fits(self, param: Param) -> bool:
+        if self.layer and not (param.layer and param.layer.kind == self.layer):
             return False
         return all(
             glob is None or any(fnmatchcase(text.lower(), glob.lower()) for text in texts)

@@ -5,18 +5,12 @@ from __future__ import annotations
 import json
 import reprlib
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
-
-from mxnet.ndarray import NDArray
 
 from ..errors import MxinitError, located
 from ..initializers.config import as_initializer, checked_keys
-from ..model import GluonModel, ModuleModel, open_model
-from ..model.description import Param, role_from_name
+from ..model import open_model
 from .bound import BoundScheme
-from .filling import fill
-from .resolver import Resolver
 from .rule import Rule, RuleSet, source_of
 
 MAX_RULES = 10_000
@@ -33,8 +27,6 @@ class Scheme(RuleSet):
       {"role": "gamma", "init": ["mxinit.constant", {"value": 0.0}]}]}]
     """
 
-    _yields_to_own_init = False
-
     def __init__(self, rules: Sequence[Rule | dict[str, Any]] = (), default: Any = None) -> None:
         if not isinstance(rules, (list, tuple)):
             raise MxinitError(f"rules must be a list, not {reprlib.repr(rules)}")
@@ -50,23 +42,10 @@ class Scheme(RuleSet):
 
         With a `seed`, a parameter's values depend only on it, the parameter's path, its layer
         and its initializer. `data` is needed only for `index` rules on an imperative Block.
+        The rules are checked at once, and `Keep` works under Gluon's `force_reinit`.
         """
         inputs = data if isinstance(data, (list, tuple)) else [data]
         return BoundScheme(self, open_model(model), seed, inputs)
-
-    def _fill_model_param(self, param: Param, arr: NDArray, in_gluon: bool) -> None:
-        for label, rule in self.all_rules():
-            if {"path", "layer", "index"} & rule.selectors.keys():
-                raise MxinitError(
-                    f"{label} needs the model, which MXNet does not show to an initializer: "
-                    "pass scheme.bind(model), or call mxinit.initialize(model, scheme)"
-                )
-        scale = (GluonModel if in_gluon else ModuleModel).default_scale
-        param = replace(param, own_init=None) if param.own_init is self else param
-        fill(Resolver(self, {}, scale).assign(param), arr, None, self)
-
-    def _fill_array(self, param: Param, arr: NDArray) -> None:
-        self._fill_model_param(replace(param, role=role_from_name(param.name)), arr, True)
 
     def dumps(self) -> str:
         """The config, with a line for each rule."""

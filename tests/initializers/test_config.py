@@ -17,7 +17,7 @@ CLEAN = (ROOT / "examples" / "init.json").read_text()
     [
         (mx.init.Normal(0.5).dumps(), mxinit.Normal(0.5)),
         (mx.init.Xavier("gaussian").dumps(), mxinit.Xavier("gaussian")),
-        (mx.init.Orthogonal(2).dumps(), mxinit.Orthogonal(2, per_gate=False)),
+        (mx.init.Orthogonal(2).dumps(), mxinit.Orthogonal(2, per_gate=False, flat=True)),
         ('{"initializer": "uniform", "scale": 2}', mxinit.Uniform(2)),
         ("zeros", mxinit.Constant(0)),
         ('"One"', mxinit.Constant(1)),

@@ -4,19 +4,23 @@ import copy
 import json
 import logging
 import pickle
+import re
 
 import mxinit
-from mxinit.initializers.base import Initializer
 
 import mxnet as mx
 import numpy as np
 import pytest
 from mxnet import gluon
 
-from tests.helpers import filled, python
+from tests.helpers import ROOT, filled, python
 
+PAGE = (ROOT / "docs" / "writing-an-initializer.md").read_text(encoding="utf-8")
+exec(re.search(r"^class SmallInit.*?\n\n\n", PAGE, re.S | re.M)[0])
+SmallInit = globals()["SmallInit"]
 MATRIX, KERNEL = (12, 30), (6, 4, 3, 3)
 CASES = [
+    (SmallInit(0.3), KERNEL),
     (mxinit.Uniform(0.3, mean=1), MATRIX),
     (mxinit.Normal(np.float32(0.1)), MATRIX),
     (mxinit.Constant(0.25), MATRIX),
@@ -44,8 +48,8 @@ every = pytest.mark.parametrize(("init", "shape"), CASES, ids=[type(c[0]).__name
 def test_the_cases_cover_the_registry():
     registry = mx.registry.get_registry(mx.init.Initializer)
     ours = {cls for name, cls in registry.items() if name.startswith("mxinit.")}
-    assert ours == {type(init) for init, _ in CASES} | {mxinit.Keep}
-    assert all(issubclass(cls, Initializer) for cls in ours)
+    assert ours == {type(init) for init, _ in CASES[1:]} | {mxinit.Keep}
+    assert all(issubclass(cls, mxinit.Initializer) for cls in ours)
 
 
 @every
@@ -54,15 +58,15 @@ def test_is_a_value(init, shape):
     twins = [
         mx.init.create(text),
         mxinit.loads(text),
-        eval(repr(init), vars(mxinit)),
+        eval(repr(init), {**vars(mxinit), "SmallInit": SmallInit}),
         pickle.loads(pickle.dumps(init)),
         copy.deepcopy(init),
     ]
     assert all(twin == init and hash(twin) == hash(init) for twin in twins)
     assert init.dumps() == text
-    assert (
-        json.loads(text, parse_constant=pytest.fail)[0] == f"mxinit.{type(init).__name__.lower()}"
-    )
+    package = "tests" if isinstance(init, SmallInit) else "mxinit"
+    name = json.loads(text, parse_constant=pytest.fail)[0]
+    assert name == f"{package}.{type(init).__name__.lower()}"
     assert sum(init == other for other, _ in CASES) == 1
     with pytest.raises(AttributeError):
         init.sigma = 1
@@ -119,7 +123,7 @@ def test_gives_the_same_values_in_a_second_process(tmp_path):
     (tmp_path / "cases.pickle").write_bytes(pickle.dumps([(i.dumps(), s) for i, s in CASES]))
     code = """
 import pickle, mxinit, mxnet as mx
-from tests.helpers import filled
+from tests.initializers.test_contract import filled
 mx.random.seed(0)
 cases = pickle.load(open("cases.pickle", "rb"))
 pickle.dump([filled(mx.init.create(t), s) for t, s in cases], open("values.pickle", "wb"))

@@ -29,7 +29,9 @@ def test_orthogonal_has_equal_singular_values(shape, dtype, error):
 
 
 def test_orthogonal_is_uniform_over_the_group():
-    draws = np.array([filled(mxinit.Orthogonal(), (3, 3)) for _ in range(1500)])
+    layer = nn.Conv1D(4500, 1, groups=1500, in_channels=4500)
+    layer.initialize(mxinit.Orthogonal())
+    draws = layer.weight.data().asnumpy().reshape(1500, 3, 3)
     for entry in draws.reshape(-1, 9).T:  # a coordinate of a point on the sphere is uniform
         assert stats.kstest(entry, stats.uniform(-1, 2).cdf).pvalue > 1e-3
     assert np.linalg.det(draws).mean() == pytest.approx(0, abs=0.1)
@@ -121,7 +123,7 @@ def test_bilinear_interpolates_a_ramp(factor):
     np.testing.assert_allclose(output[factor:-factor], expected[factor:-factor], atol=1e-5)
 
 
-@pytest.mark.parametrize("sides", [("i2h",), ("i2h", "h2h")])
+@pytest.mark.parametrize("sides", [("i2h",), ("h2h",), ("i2h", "h2h")])
 def test_lstm_bias_sets_how_much_the_cell_remembers(sides):
     own = {f"{side}_bias_initializer": mxinit.LSTMBias(2) for side in sides}
     cell = gluon.rnn.LSTMCell(5, input_size=3, **own)

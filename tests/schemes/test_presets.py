@@ -1,13 +1,14 @@
 import mxinit
 from mxinit import presets
 
+import mxnet as mx
 import numpy as np
 import pytest
 from mxnet import gluon
 from mxnet.gluon import nn
 from scipy import stats
 
-from tests.helpers import randn, sequence, weights
+from tests.helpers import bound, randn, sequence, weights
 
 # A Gluon layer, its twin in torch.nn, an input shape, and the f of U(±1/√f).
 TWINS = {
@@ -69,6 +70,50 @@ def test_pytorch_bounds_hold_with_deferred_shapes(kind, hybridize):
     np.testing.assert_allclose(first, twin(x).asnumpy(), atol=1e-6)
 
 
+KERAS_TWINS = {
+    "dense": (lambda: nn.Dense(400), lambda k: k.Dense(400), (2, 30)),
+    "conv": (lambda: nn.Conv1D(90, 3, 2), lambda k: k.Conv1D(90, 3, 2), (1, 8, 8)),
+    "grouped": (lambda: nn.Conv1D(90, 3, groups=2), lambda k: k.Conv1D(90, 3, groups=2), (1, 8, 8)),
+    "depthwise": (
+        lambda: nn.Conv2D(128, 3, groups=64),
+        lambda k: k.DepthwiseConv2D(3, depth_multiplier=2),
+        (1, 64, 4, 64),
+    ),
+    "deconv": (lambda: nn.Conv1DTranspose(90, 4, 2), lambda k: k.Conv1DTranspose(90, 4), (1, 8, 8)),
+    "lstm": (lambda: gluon.rnn.LSTM(50), lambda k: k.LSTM(50), (2, 1, 7)),
+    "gru": (lambda: gluon.rnn.GRU(50), lambda k: k.GRU(50), (2, 1, 7)),
+    "embedding": (lambda: nn.Embedding(50, 40), lambda k: k.Embedding(50, 40), (2,)),
+    "norm": (nn.BatchNorm, lambda k: k.BatchNormalization(), (2, 5)),
+}
+
+
+@pytest.mark.parametrize("kind", KERAS_TWINS)
+def test_keras_preset_against_real_keras(kind, monkeypatch, tmp_path):
+    monkeypatch.setenv("KERAS_BACKEND", "jax")
+    monkeypatch.setenv("KERAS_HOME", str(tmp_path))
+    keras = pytest.importorskip("keras")
+    make, make_twin, shape = KERAS_TWINS[kind]
+    keras.utils.set_random_seed(0)
+    layer, twin = make(), make_twin(keras.layers)
+    twin.build(shape)
+    mxinit.initialize(layer, presets.keras(), randn(*shape), seed=0)
+    ours = [param.data().asnumpy() for param in layer.collect_params().values()]
+    for a, b in zip(ours, twin.get_weights()):
+        assert stats.ks_2samp(a.ravel(), b.ravel()).pvalue > 1e-3
+        assert a.std() == pytest.approx(b.std(), rel=0.06)
+
+
+def test_the_presets_on_a_dot_weight_and_a_sparse_embedding():
+    module = bound(mx.sym.dot(mx.sym.var("data"), mx.sym.var("w", shape=(20, 400))))
+    module.init_params(presets.pytorch())
+    assert weights(module)["w"].max() == pytest.approx(20**-0.5, rel=0.01)
+    for preset, std in ((presets.pytorch(), 1), (presets.keras(), 0.05 / 3**0.5)):
+        layer = gluon.contrib.nn.SparseEmbedding(90, 40)
+        layer.initialize(preset)
+        gluon.Trainer(layer.collect_params(), "sgd")
+        assert layer(mx.nd.arange(90)).asnumpy().std() == pytest.approx(std, rel=0.05)
+
+
 def test_keras_preset():
     net = sequence(
         nn.Embedding(99, 30), gluon.rnn.LSTM(20), gluon.rnn.GRU(6), nn.Conv1D(50, 2, 2), nn.Dense(7)
@@ -81,8 +126,8 @@ def test_keras_preset():
         "3.weight": (6 / (2 * 40 + 2 * 50)) ** 0.5,
         "4.weight": (6 / (150 + 7)) ** 0.5,
     }
-    for path, bound in bounds.items():
-        assert 0.98 * bound < np.abs(values[path]).max() <= bound
+    for path, limit in bounds.items():
+        assert 0.98 * limit < np.abs(values[path]).max() <= limit
     recurrent = values["1._unfused.0.h2h_weight"]
     np.testing.assert_allclose(recurrent.T @ recurrent, np.eye(20), atol=1e-5)
     assert values["1._unfused.0.i2h_bias"].tolist() == [0] * 20 + [1] * 20 + [0] * 40

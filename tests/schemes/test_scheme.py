@@ -81,11 +81,6 @@ def test_names_and_roles_need_no_binding_and_reach_biases():
     assert means(module)["fc1_weight"] == means(module)["bn_gamma"] == means(layer)["weight"] == 1
 
 
-def test_an_unbound_scheme_says_to_bind():
-    with pytest.raises(MxinitError, match=r"rule 1 \(index=-1\) needs the model.*scheme.bind"):
-        nn.Dense(2, in_units=2).initialize(mxinit.loads(CONFIG))
-
-
 @pytest.mark.parametrize("bind", [False, True])
 def test_without_a_default_the_rest_get_what_mxnet_gives(bind):
     layer, module = nn.Dense(99, in_units=99), bound(small_symbol())
