@@ -17,8 +17,6 @@ from gluonts.dataset.common import ListDataset
 from gluonts.mx import SimpleFeedForwardEstimator, Trainer
 from mxnet.gluon.model_zoo import vision
 
-from tests.nets import QUICK_MODELS
-
 ZOO = [
     *("alexnet", "densenet121", "inceptionv3", "mobilenet1.0", "mobilenetv2_1.0"),
     *("resnet18_v1", "resnet50_v1", "resnet152_v1", "resnet18_v2", "resnet50_v2"),
@@ -36,7 +34,6 @@ def images(side, batch=4):
 
 
 def models():
-    yield from ((name, *recipe) for name, recipe in QUICK_MODELS.items())
     for name in ZOO:
         yield (
             name,

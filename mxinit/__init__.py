@@ -24,6 +24,8 @@ from .measure.trace import LayerStats, ParamStats, Trace
 from .model.description import Layer, Param
 from .monitor import ActivationRecorder
 from .repair.calibrate import calibrate
+from .repair.compare import compare
+from .repair.comparison import Candidate, Comparison
 from .repair.suggest import suggest
 from .sampling import Distribution
 from .schemes import presets
@@ -39,6 +41,8 @@ __all__ = [
     "MLP",
     "ActivationRecorder",
     "Bilinear",
+    "Candidate",
+    "Comparison",
     "Constant",
     "DeltaOrthogonal",
     "Diagnosis",
@@ -71,6 +75,7 @@ __all__ = [
     "VarianceScaling",
     "Xavier",
     "calibrate",
+    "compare",
     "diagnose",
     "gain",
     "initialize",

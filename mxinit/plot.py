@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,8 +12,10 @@ import numpy as np
 
 from .errors import MxinitError, choice
 from .measure.trace import LayerStats, Trace
+from .measure.trials import Trial
+from .repair.comparison import Comparison
 
-__all__ = ["depth", "histograms", "report", "training"]
+__all__ = ["comparison", "depth", "histograms", "report", "training"]
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLORS = ("#D55E00", "#0072B2", "#009E73", "#E69F00", "#CC79A7", "#56B4E9")
@@ -146,6 +149,40 @@ def training(recorded: Any, statistics: Sequence[str] = ("signal", "grad_std", "
         figure.colorbar(shades, ax=axes, label="layers and activations, in call order")
     else:
         _legend(axes[-1], axes[-1].lines, names, loc="upper left", bbox_to_anchor=(1, 1))
+    return figure
+
+
+def comparison(result: Any) -> Figure:
+    """Each start's loss curve at its best rate, and its loss against the rate.
+
+    The rates are compared after the steps of the first round, which all of them took.
+    """
+    if not isinstance(result, Comparison):
+        raise MxinitError(f"expected a Comparison, not {type(result).__name__}")
+    figure, ((curves, rates),) = new_figure(1, 2, (10, 3.8))
+    rows = [row for row in result.rows if row.curves]
+    trials = {row.name: [Trial("", r, list(c)) for r, c in row.curves.items()] for row in rows}
+    sound = [trial for group in trials.values() for trial in group if not trial.diverges]
+    steps = min((len(trial.losses) for trial in sound), default=1)
+    for color, row in zip(itertools.cycle(COLORS), rows):
+        losses = np.array(row.curves.get(row.rate or 0, [np.nan]))
+        window = np.ones(max(len(losses) // 25, 1))
+        smooth = np.convolve(losses, window / len(window), "valid")
+        curves.plot(np.arange(len(smooth)) + len(window) // 2, smooth, color=color)
+        scores = [np.nan if t.diverges else t.score(steps) for t in trials[row.name]]
+        rates.plot(list(row.curves), scores, "o-", color=color, markersize=4)
+        lost = [trial.rate for trial in trials[row.name] if trial.diverges]
+        top = {"transform": rates.get_xaxis_transform(), "clip_on": False}
+        rates.plot(lost, [0.98 - 0.03 * rows.index(row)] * len(lost), "x", color=color, **top)
+    curves.set(title="Training loss, at each start's best rate", xlabel="step")
+    rates.set(title=f"Loss after {steps} steps (× diverges)", xlabel="learning rate", xscale="log")
+    for ax in (curves, rates):
+        drawn = np.concatenate([line.get_ydata() for line in ax.lines if line.get_marker() != "x"])
+        drawn = drawn[np.isfinite(drawn)]
+        if drawn.size and 0 < 10 * drawn.min() < drawn.max():
+            ax.set_yscale("log")
+    labels = [f"{row.name}, {row.rate:g}" if row.rate else f"{row.name}, diverged" for row in rows]
+    _legend(curves, curves.lines, labels)
     return figure
 
 

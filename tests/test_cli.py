@@ -9,11 +9,18 @@ import numpy as np
 import pytest
 from mxnet import gluon
 
-from examples import deep_nets
+from benchmarks.workloads import data, on_digits
+from benchmarks.workloads.nets import chain
 from tests import nets
 from tests.helpers import export, imported, python, small_cnn, small_symbol
 
 MODEL, PARAMS = "net-symbol.json", "net-0000.params"
+BATCH = data.digits()[0][:200]
+LABELLED = ("--data", "batch.npy", "--label", "labels.npy", "--loss", "softmax_ce")
+
+
+def held_out_loss(net, rate=0.001):
+    return on_digits("plain", None).train(net, rate, 200)[0]
 
 
 @pytest.fixture
@@ -22,12 +29,13 @@ def run(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     net = mxinit.MLP([64] * 30, 10)
     net.initialize()
-    export(net, mx.nd.array(deep_nets.BATCH), tmp_path)
-    np.save("batch.npy", deep_nets.BATCH)
+    export(net, mx.nd.array(BATCH), tmp_path)
+    np.save("batch.npy", BATCH)
+    np.save("labels.npy", data.digits()[1][:200])
 
-    def command(*arguments):
+    def command(*arguments, name="check"):
         try:
-            code = cli.main(["check", *arguments])
+            code = cli.main([name, *arguments])
         except SystemExit as stop:
             code = stop.code
         return (code, *capsys.readouterr())
@@ -41,16 +49,43 @@ def test_explains_a_30_layer_net_and_writes_the_config_that_trains_it(run, tmp_p
     assert code == 1 and "vanishing_signal" in out
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
     assert run(MODEL, "--data", "batch.npy", "--init", "init.json")[0] == 0
-    assert deep_nets.train(imported(MODEL, "net-0000.params"), steps=200) < 0.2
+    assert held_out_loss(imported(MODEL, PARAMS)) > 2.2
     for net in (imported(MODEL), mxinit.MLP([64] * 30, 10)):
-        mxinit.initialize(net, mxinit.load("init.json"), deep_nets.BATCH, seed=0)
-        assert deep_nets.train(net, steps=200) > 0.9
+        mxinit.initialize(net, mxinit.load("init.json"), BATCH, seed=0)
+        assert held_out_loss(net) < 0.4
+
+
+def test_compare_writes_a_config_that_trains_and_its_plot(run, tmp_path):
+    settings = ("--momentum", "0.9", "--steps", "300", "--json")
+    code, out, _ = run(MODEL, *LABELLED, *settings, name="compare")
+    best, net = json.loads(out)["rows"][0], imported(MODEL)
+    assert code == 0 and (tmp_path / "comparison.png").read_bytes().startswith(b"\x89PNG")
+    mxinit.initialize(net, mxinit.load("best-init.json"), BATCH)
+    assert held_out_loss(net, best["rate"]) < 0.6
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (LABELLED[:4], "--label and --loss go together"),
+        ((*LABELLED[:5], "l3"), "unknown loss 'l3'"),
+        ((*LABELLED[:5], "L2Loss"), "the loss failed"),
+        ((*LABELLED, "--label", "few.npy"), "3 labels, but the data has 200"),
+        ((*LABELLED, "--out", "labels.npy"), "would overwrite"),
+        ((*LABELLED, "--rates", "fast"), "not a list"),
+        ((*LABELLED, "--optimizer", "adm"), "Did you mean 'adam'"),
+    ],
+)
+def test_compare_names_bad_input(run, arguments, message):
+    np.save("few.npy", np.zeros(3))
+    code, out, error = run(MODEL, *arguments, name="compare")
+    assert (code, out, error.count("\n")) == (2, "", 1) and message in error
 
 
 def test_json_and_saved_parameters(run):
     code, out, _ = run(MODEL, "--params", "net-0000.params", "--data", "batch.npy", "--json")
     result = json.loads(out)
-    expected = mxinit.record(imported(MODEL, "net-0000.params"), deep_nets.BATCH)
+    expected = mxinit.record(imported(MODEL, "net-0000.params"), BATCH)
     assert (code, result["ok"]) == (1, False)
     assert [layer["std"] for layer in result["layers"]] == [layer.std for layer in expected.layers]
 
@@ -82,7 +117,7 @@ def test_a_saved_backbone_with_a_config_for_the_head(run, tmp_path):
     arguments = (MODEL, "--data", "batch.npy", "--params", "body.params", "--json")
     assert "it lacks 2" in run(*arguments)[2]
     first = json.loads(run(*arguments, "--init", "head.json")[1])["layers"][0]
-    assert first["std"] == mxinit.record(imported(MODEL, "net-0000.params"), deep_nets.BATCH)[0].std
+    assert first["std"] == mxinit.record(imported(MODEL, "net-0000.params"), BATCH)[0].std
 
 
 @pytest.mark.parametrize("head", [None, 7])
@@ -94,7 +129,7 @@ def test_suggest_keeps_a_checkpoint_that_lacks_the_head_or_has_another(run, head
     code, out, _ = run(MODEL, "--data", "batch.npy", "--params", "body.params", "--suggest", "a")
     assert code in (0, 1) and "it has no" in out
     net = imported(MODEL, PARAMS)
-    report = mxinit.initialize(net, mxinit.load("a"), deep_nets.BATCH, force=True)
+    report = mxinit.initialize(net, mxinit.load("a"), BATCH, force=True)
     assert {row.name for row in report.rows if row.rule == "kept"} == {k[4:] for k in body}
 
 
@@ -108,14 +143,14 @@ def test_several_inputs(run, names):
 
 @pytest.mark.parametrize("form", ["numpy mode", "float64", "lstm"])
 def test_other_exports(run, tmp_path, form):
-    x = mx.nd.array(deep_nets.BATCH, dtype="float64" if form == "float64" else "float32")
+    x = mx.nd.array(BATCH, dtype="float64" if form == "float64" else "float32")
     if form == "numpy mode":
         mx.npx.set_np()
         net, x = small_cnn(), x.as_np_ndarray()
     elif form == "float64":
         net = mxinit.MLP([16], 4, dtype="float64")
     else:
-        net, x = deep_nets.chain(gluon.rnn.LSTM(32, layout="NTC"), gluon.nn.Dense(4)), x[:, 0]
+        net, x = chain(gluon.rnn.LSTM(32, layout="NTC"), gluon.nn.Dense(4)), x[:, 0]
     net.initialize()
     export(net, x, tmp_path)
     np.save("batch.npy", x.asnumpy())

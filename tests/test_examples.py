@@ -13,6 +13,7 @@ from tests.helpers import ROOT, python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PRINTS = {
+    "deep_net.py": "Best: suggest",
     "gluon_net.py": "conv",
     "module_fit.py": "fc2",
     "configs.py": "Rewritten: ['output.weight']",
@@ -29,7 +30,6 @@ def test_every_example_has_a_test():
     assert {p.name for p in (ROOT / "examples").glob("*.py")} == {
         *PRINTS,
         "cluster.py",
-        "deep_nets.py",
     }
 
 
@@ -37,11 +37,6 @@ def test_every_example_has_a_test():
 def test_example(name, capsys):
     runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
     assert PRINTS[name] in capsys.readouterr().out
-
-
-def test_deep_nets():
-    table = python(ROOT / "examples" / "deep_nets.py", "100 tanh layers", "--steps=3", "--seeds=1")
-    assert table.splitlines()[-1].count("%") == 5
 
 
 @pytest.mark.parametrize("api", ["gluon", "module"])

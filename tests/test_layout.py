@@ -1,6 +1,7 @@
 import ast
 import graphlib
 import importlib.util
+import re
 
 import mxinit
 
@@ -41,6 +42,17 @@ def test_no_file_imports_itself_through_others():
         used = {importlib.util.resolve_name(name, ".".join(parts[:-1])) for name in names}
         uses[".".join(parts).removesuffix(".__init__")] = used
     assert set(graphlib.TopologicalSorter(uses).static_order()) >= set(uses)
+
+
+def test_examples_and_workloads_stand_alone():
+    for folder in ("examples", "benchmarks", "tests"):
+        for path in (ROOT / folder).rglob("*.py"):
+            used = set(
+                re.findall(r"^(?:from|import) (examples|tests|benchmarks)", path.read_text(), re.M)
+            )
+            assert used <= (
+                {"tests", "benchmarks"} if folder == "tests" else {folder} - {"examples"}
+            ), path
 
 
 def test_matplotlib_and_mxnet_stay_where_they_belong():

@@ -22,23 +22,24 @@ MAX_SYMBOL_BYTES = 256 << 20
 MAX_BATCH_VALUES = 1 << 28
 
 
-def load_model(source: str) -> tuple[gluon.Block, list[Node]]:
-    """The block for a symbol file or a zoo name, and the graph's inputs if it is a file.
+def load_model(source: str) -> tuple[gluon.Block, list[Node], str]:
+    """The block for a symbol file or a zoo name, and for a file its inputs and its loss layer.
 
     A symbol that was exported in NumPy mode switches that mode on.
     """
     path = Path(source)
     if not path.exists() and path.suffix != ".json" and path.name == source:
-        return _from_zoo(source), []
+        return _from_zoo(source), [], ""
     with located(source):
-        graph = _read_graph(path)
+        graph, loss_layer = _read_graph(path), ""
         try:
             if "is_np_shape" in graph.get("attrs", {}):
                 mx.npx.set_np()
             # Training operators such as SoftmaxOutput would ask for a label.
             for head in graph["heads"]:
-                if KINDS.get(graph["nodes"][head[0]]["op"]) == "loss":
-                    head[:] = graph["nodes"][head[0]]["inputs"][0]
+                last = graph["nodes"][head[0]]
+                if KINDS.get(last["op"]) == "loss":
+                    head[:], loss_layer = last["inputs"][0], last["op"]
             inputs = _inputs(upstream(from_json(graph, ())))
             symbol = mx.sym.load_json(json.dumps(graph))
             with warnings.catch_warnings():
@@ -49,7 +50,7 @@ def load_model(source: str) -> tuple[gluon.Block, list[Node]]:
     for name, attrs in symbol.attr_dict().items():
         if name in block.params and attrs.get("__dtype__") == "1":
             block.params[name].dtype = "float64"
-    return block, inputs
+    return block, inputs, loss_layer
 
 
 def _from_zoo(name: str) -> gluon.Block:

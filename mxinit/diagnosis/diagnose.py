@@ -10,7 +10,7 @@ import numpy as np
 
 from ..measure.record import Recording
 from ..measure.trace import Trace
-from ..model import Model, in_worker, open_ready, replicate
+from ..model import Model, Replica, in_worker, open_ready, replicate
 from ..model.arrays import arrays_in, as_numpy
 from ..model.batch import Batch
 from ..model.objective import Loss
@@ -54,8 +54,12 @@ def diagnose(model: Any, *data: Any, label: Any = None, loss: Loss | None = None
 @in_worker
 def _diagnose(model: Model, data: Sequence[Any], label: Any, loss: Loss | None) -> Diagnosis:
     with replicate(model) as replica:
-        batch = replica.batch(data, label)
-        trace = Recording(replica, batch, loss).trace
+        return examine(replica, replica.batch(data, label), loss)
+
+
+def examine(replica: Replica, batch: Batch, loss: Loss | None) -> Diagnosis:
+    """The diagnosis of a replica with its present weights."""
+    trace = Recording(replica, batch, loss).trace
     paths = [Route(names, trace, _has_different_samples(batch)) for names in trace.paths]
     broken = non_finite(trace.layers)
     if broken:

@@ -35,6 +35,10 @@ class Model(ABC):
     def write(self, values: dict[str, NDArray], ctx: Any = None) -> None:
         """Set parameters and reset their optimizer state: all of them or none, even on Ctrl-C."""
 
+    def input_count(self) -> int:
+        """How many inputs a block has to be given. A Module's go by name."""
+        return 0
+
     def is_deferred(self) -> bool:
         """Whether an initialization waits for the first forward pass."""
         return False

@@ -17,6 +17,7 @@ from .arrays import classic, in_this_mode
 from .base import Model, forget_state
 from .description import Param, role_from_name
 from .nodes import Node
+from .symbols import input_count
 from .worker import in_worker
 
 
@@ -69,6 +70,10 @@ class GluonModel(Model):
         """The arrays on the first context, and those that wait in a deferred `set_data`."""
         found = {name: values_of(param) for name, param in self.parameters.items()}
         return {name: array for name, array in found.items() if array is not None}
+
+    def input_count(self) -> int:
+        """The arguments of the block's forward pass that have no default."""
+        return input_count(self.source)
 
     def is_deferred(self) -> bool:
         """Whether a parameter waits for its shape."""

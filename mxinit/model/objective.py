@@ -57,6 +57,15 @@ def objective(replica: Replica, result: Any, batch: Batch, loss: Loss | None) ->
     return Objective(terms, 1 / size, value)
 
 
+def require_objective(replica: Replica, batch: Batch, loss: Loss | None) -> None:
+    """Raise if there is nothing to descend, before any start is blamed for it."""
+    read = [node for node in replica.graph.nodes if node.name in batch.variables]
+    if loss is None and batch.label is not None and len(read) < 2:
+        raise MxinitError("the model has no loss layer that reads the labels: pass loss=")
+    run = replica.run(batch, own_loss=loss is None)
+    objective(replica, run.result, run.batch, loss).value()
+
+
 def _call(loss: Loss, result: Any, label: Any) -> Any:
     if not callable(loss):
         raise MxinitError(f"loss must be a function such as gluon.loss.L2Loss(), not {loss!r}")

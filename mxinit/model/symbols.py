@@ -59,15 +59,23 @@ def _guess_inputs(block: gluon.Block, variable: Callable[[], mx.sym.Symbol]) -> 
         return [variable(), [variable() for _ in block.state_info()]]
     if isinstance(block, _RNNLayer):
         return [variable(), None, variable() if block._use_sequence_length else None]
+    return [variable() for _ in range(input_count(block))]
+
+
+def input_count(block: gluon.Block) -> int:
+    """The arguments of the block's forward pass that have no default."""
+    if isinstance(block, gluon.SymbolBlock):
+        return len(block._cached_graph[0])
     hybrid = isinstance(block, gluon.HybridBlock)
     signature = inspect.signature(block.hybrid_forward if hybrid else block.forward)
-    return [
-        variable()
+    needed = [
+        argument
         for argument in list(signature.parameters.values())[hybrid:]
         if argument.kind is argument.POSITIONAL_OR_KEYWORD
         and argument.default is argument.empty
         and argument.name not in block._reg_params
-    ] or [variable()]
+    ]
+    return len(needed) or 1
 
 
 def graph_pieces(block: gluon.Block, params: dict[str, Any]) -> list[Node]:

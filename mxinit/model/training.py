@@ -10,7 +10,7 @@ import mxnet as mx
 from ..errors import MxinitError, cause
 from .arrays import in_this_mode, is_float
 from .batch import Batch
-from .objective import Loss, backward, gradient_of, objective
+from .objective import Loss, gradient_of, objective
 from .replica import Replica
 from .worker import check_cancelled
 
@@ -54,7 +54,7 @@ class Training:
         goal = objective(self._replica, result, batch, self._loss)
         self.optimizer.rescale_grad = goal.scale
         try:
-            backward(goal.terms)
+            mx.autograd.backward(goal.terms)
             found = (gradient_of(self.weights[name]) for name in self.names)
             reached = {index: grad for index, grad in enumerate(found) if grad is not None}
             if reached:

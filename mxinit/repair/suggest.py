@@ -22,17 +22,16 @@ from ..model.arrays import classic, root_mean_square
 from ..model.batch import Batch
 from ..model.description import Param, input_glob, side_of
 from ..model.nodes import Node, Operator
-from ..schemes.initialize import draw
-from ..schemes.resolver import Resolver
 from ..schemes.rule import Rule
 from ..schemes.scheme import Scheme
 from .choices import Chooser, scaled
-from .keeping import keep_rules, kept_parameters
+from .keeping import keep_rules
+from .start import Starter
 
 _TOLERATED_DRIFT = 4  # in a layer's RMS, before it gets a gain of its own
 
 
-def suggest(model: Any, *data: Any, keep: Sequence[str] | None = None) -> Scheme:
+def suggest(model: Any, *data: Any, keep: Sequence[str] | None = None, **task: Any) -> Scheme:
     """A Scheme under which `model` should train, from its structure and the scale of `data`.
 
     The model need not be initialized, and is not changed. Frozen parameters and a backbone get
@@ -44,19 +43,16 @@ def suggest(model: Any, *data: Any, keep: Sequence[str] | None = None) -> Scheme
 @in_worker
 def _suggest(model: Model, data: Sequence[Any], keep: Any) -> Scheme:
     with replicate(model, improvise=True) as replica:
-        batch = replica.batch(data)
-        batch.require_finite()
-        graph = replica.run(batch).graph
-        params, described = replica.describe(batch)
-        kept = kept_parameters(model, params, described, keep)
-        chooser = Chooser(graph, params)
-        weights = {name: init for name, init in chooser.weights.items() if name not in kept}
-        draft = _scheme(params, weights, chooser.gammas, kept)
-        held = model.values()
-        fillable = {n: p for n, p in params.items() if p.known and p.role != "constant"}
-        values = draw(Resolver(draft, fillable, 0), held, 0, True)
-        replica.load({**held, **values})
-        factors = _corrections(replica, batch, chooser, kept)
+        return suggestion(Starter(replica, replica.batch(data), None, keep))
+
+
+def suggestion(starter: Starter) -> Scheme:
+    """The scheme for a replica."""
+    params, kept = starter.params, starter.kept
+    chooser = Chooser(starter.graph, params)
+    weights = {name: init for name, init in chooser.weights.items() if name not in kept}
+    starter.start(starter.values(_scheme(params, weights, chooser.gammas, kept), 0))
+    factors = _corrections(starter.replica, starter.batch, chooser, kept)
     weights = {**dict.fromkeys(factors, Orthogonal()), **weights}
     weights.update({name: scaled(weights[name], factor) for name, factor in factors.items()})
     return _scheme(params, weights, chooser.gammas, kept)

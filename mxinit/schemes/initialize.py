@@ -57,7 +57,8 @@ def initialize(
     target = open_model(model)
     resolver, held = Resolver(init, describe(target, data), target.default_scale), target.values()
     values = draw(resolver, held, seed, force)
-    if not values:
+    keeps = (isinstance(a.init, Keep) for n in resolver.params for a in resolver.assignments(n))
+    if not values and not (force and any(keeps)):
         raise MxinitError(f"nothing to write: {_why_nothing(resolver, force)}")
     rows = [
         _row(assignment, part, name in values and _rewrites(assignment, name in held), seed)
@@ -121,11 +122,10 @@ def _why_nothing(resolver: Resolver, force: bool) -> str:
     assignments = [a for name in resolver.params for a in resolver.assignments(name)]
     if not assignments:
         return "no parameters"
-    if any(a.covered and a.param.frozen and not isinstance(a.init, Keep) for a in assignments):
-        if force:
-            return "the parameters are frozen, so only a rule with their name or path rewrites them"
-    elif force:
-        return "no rule matches and there is no default, or all is to be kept"
+    if force and any(a.covered and a.param.frozen for a in assignments):
+        return "the parameters are frozen, so only a rule with their name or path rewrites them"
+    if force:
+        return "no rule matches and there is no default"
     return f"every parameter is already initialized. {_FORCE_OR_KEEP}"
 
 

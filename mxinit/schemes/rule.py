@@ -41,6 +41,7 @@ class Rule:
     layer: str | None
     index: int | tuple[int | None, int | None] | None
     step: int | None
+    why: str  # for people; it is printed with the scheme, and is no part of the config
 
     def __init__(
         self,
@@ -52,6 +53,7 @@ class Rule:
         layer: str | None = None,
         index: Any = None,
         step: int | None = None,
+        why: str = "",
     ) -> None:
         if step is not None and not isinstance(index, (list, tuple)):
             raise MxinitError("step needs an index of the form [start, stop]")
@@ -63,6 +65,7 @@ class Rule:
             layer=None if layer is None else choice("layer", layer, LAYER_KINDS),
             index=_index(index),
             step=None if step is None else integer("step", step, least=1),
+            why=str(why),
         )
 
     @property

@@ -1,4 +1,4 @@
-"""The quick cases of benchmarks/sweep.py, and what is particular to each."""
+"""Models as other people write them, and what is particular to each."""
 
 import mxinit
 from mxinit import Constant, Rule, Scheme, diagnose, initialize, record, suggest

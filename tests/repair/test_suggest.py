@@ -7,7 +7,8 @@ import pytest
 from mxnet import gluon
 from mxnet.gluon import nn
 
-from examples import deep_nets
+from benchmarks.workloads import on_digits
+from benchmarks.workloads.nets import dense, residual
 from tests import nets
 from tests.helpers import export, imported, randn, same, sequence, weights
 
@@ -168,8 +169,7 @@ def test_data_that_is_not_finite_is_refused():
         suggest(MLP([4], 2), np.full((2, 2), np.nan))
 
 
-@pytest.mark.parametrize("name", ["100 ReLU layers", "50 residual blocks"])
-def test_a_very_deep_net_learns_the_digits(name):
-    net = deep_nets.NETS[name]()
-    deep_nets.METHODS["suggest"](net, 0)
-    assert deep_nets.train(net, steps=200) > 0.85
+@pytest.mark.parametrize("make", [lambda: dense(100, 10), lambda: residual(50, 10)])
+def test_a_very_deep_net_learns_the_digits(make):
+    work = on_digits("plain", make)
+    assert work.train(work.started(suggest(make(), *work.task()[0])), 0.001, 200)[0] < 0.5

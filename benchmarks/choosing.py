@@ -1,0 +1,88 @@
+"""How good are the start and the rate that `compare` chooses, beside what users would pick?
+
+Each choice is trained for 300 steps with a new seed. Its score is its share of the best drop in
+held-out loss that any start reaches at any rate of an exhaustive grid.
+"""
+
+import itertools
+import time
+
+import mxinit
+
+import mxnet as mx
+import numpy as np
+from tabulate import tabulate
+
+from benchmarks import outcomes
+from benchmarks.outcomes import STEPS, grid, outcome, rivals, saved, share, suggestion
+from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads.workload import OPTIMIZERS, USUAL_RATES
+
+BUDGET, NEW_SEED = 1500, 1
+XAVIER = mxinit.Xavier().dumps()
+
+
+def compared(name):
+    """The choice, and its time over that of as many plain hybridized steps."""
+    work, start = WORKLOADS[name], time.perf_counter()
+    settings = {"optimizer": work.optimizer, "optimizer_params": OPTIMIZERS[work.optimizer]}
+    result = mxinit.compare(work.make(), work.batches(), loss=work.loss, steps=BUDGET, **settings)
+    took = time.perf_counter() - start
+    step = work.stepper(work.started(result.best.init), result.best.rate / 10)[0]
+    batches = list(itertools.islice(work.batches(), 120))
+    for number, batch in enumerate(batches):
+        start = time.perf_counter() if number == 20 else start
+        step(*batch)
+    mx.nd.waitall()
+    plain = (time.perf_counter() - start) / 100 * result.steps
+    return result.best.name, result.best.init.dumps(), result.best.rate, took / plain
+
+
+def range_test(name):
+    """One run from Xavier with a rising rate. The picks of Lightning and of fastai."""
+    work, rates = WORKLOADS[name], np.geomspace(1e-8, 10, BUDGET)
+    step, optimizer = work.stepper(work.started(XAVIER), rates[0])
+    smooth, average = [], 0
+    for rate, batch in zip(rates, work.batches()):
+        optimizer.set_learning_rate(rate)
+        average = 0.98 * average + 0.02 * step(*batch)
+        smooth.append(average / (1 - 0.98 ** (len(smooth) + 1)))
+        if not smooth[-1] < min(smooth) + 3 * abs(min(smooth)) + 1:
+            break
+    smooth = smooth[:-1] or smooth
+    steepest = 50 + np.argmin(np.gradient(smooth)[50:]) if len(smooth) > 60 else 0
+    return float(rates[steepest]), float(rates[np.nanargmin(smooth)] / 10)
+
+
+def judge(name):
+    starts = [suggestion(name), *rivals(name).values()]
+    best = min(min(grid(name, start).values()) for start in starts)
+    winner, config, rate, slowdown = saved(["compare", name, starts[0]], lambda: compared(name))
+    picks = [(XAVIER, USUAL_RATES[WORKLOADS[name].optimizer])]
+    picks += [(XAVIER, found) for found in saved(["range test", name], lambda: range_test(name))]
+    scores = [
+        share(name, outcome(name, *pick, NEW_SEED)[0], best) for pick in [(config, rate), *picks]
+    ]
+    curve = outcome(name, config, rate, NEW_SEED, 5 * STEPS)[1]
+    # It has diverged if it ends having lost half of what it had gained after 300 steps.
+    halfway = (WORKLOADS[name].constant_loss() + np.mean(curve[STEPS - 50 : STEPS])) / 2
+    diverged = len(curve) < 5 * STEPS or not np.mean(curve[-100:]) < halfway
+    return [name, winner, rate, *scores, diverged, slowdown]
+
+
+def main():
+    names = outcomes.chosen_workloads(__doc__)
+    rows = dict(zip(names, outcomes.on_each_core(judge, names)))
+    picks = ["compare", "Xavier, usual rate", "range test, steepest", "range test, minimum / 10"]
+    header = ["Workload", "Start", "Rate", *picks, "Diverges", "Time"]
+    print(tabulate(rows.values(), header, "github", floatfmt=["", "", "g", *[".2f"] * 6]))
+    for label, group in outcomes.groups(names).items():
+        *scores, diverged, slowdown = np.array([rows[name][3:] for name in group], float).T
+        print(f"\n{label}: {diverged.sum():.0f} of {len(group)} diverge;", end=" ")
+        print(f"time {np.median(slowdown):.2f} in the median, {slowdown.max():.2f} at most")
+        for pick, column in zip(picks, scores):
+            print(f"  {pick}: mean {column.mean():.2f}, worst {column.min():.2f}")
+
+
+if __name__ == "__main__":
+    main()

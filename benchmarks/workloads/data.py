@@ -1,0 +1,116 @@
+"""Data that needs no download. Each function returns (inputs, labels), already shuffled."""
+
+import string
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import sklearn.datasets
+
+TRAIN_SHARE = 0.72
+LETTERS = " " + string.ascii_lowercase
+
+
+def shuffled(inputs, labels):
+    order = np.random.RandomState(0).permutation(len(inputs))
+    return inputs[order].astype("float32"), labels[order].astype("float32")
+
+
+@cache
+def digits():
+    """The UCI handwritten digits of Alpaydin and Kaynak, as scikit-learn ships them, in [0, 1]."""
+    images, labels = sklearn.datasets.load_digits(return_X_y=True)
+    return shuffled(images.reshape(-1, 1, 8, 8) / 16, labels)
+
+
+def raw_digits():
+    return digits()[0] * 255, digits()[1]
+
+
+def some_digits(first):
+    """Five of the ten classes."""
+    chosen = (digits()[1] - first) // 5 == 0
+    return digits()[0][chosen], digits()[1][chosen] - first
+
+
+def ink():
+    """Noisy digits, and for each pixel whether it is inked."""
+    noise = np.random.RandomState(0).randn(*digits()[0].shape).astype("float32")
+    return digits()[0] + 0.3 * noise, (digits()[0] > 0.5).astype("float32")
+
+
+def pixels():
+    flat = digits()[0].reshape(-1, 64)
+    return flat, flat
+
+
+@cache
+def photo_patches():
+    """Grey patches of scikit-learn's two sample photographs, noisy and clean."""
+    stream = np.random.RandomState(0)
+    photos = np.mean(sklearn.datasets.load_sample_images().images, axis=3) / 255
+    corners = zip(*(stream.randint(size, size=6000) for size in (2, 410, 620)))
+    clean = np.array([photos[n, None, y : y + 16 : 2, x : x + 16 : 2] for n, y, x in corners])
+    return shuffled(clean + 0.2 * stream.randn(*clean.shape), clean)
+
+
+@cache
+def text(length=12):
+    """Pieces of the English descriptions of scikit-learn's data sets, and each next letter."""
+    pages = sorted((Path(sklearn.datasets.__file__).parent / "descr").glob("*.rst"))
+    prose = " ".join(page.read_text(encoding="utf-8") for page in pages).lower()
+    words = "".join(c if c in LETTERS else " " for c in prose).split()
+    ids = np.array([LETTERS.index(c) for c in " ".join(words)])
+    pieces = ids[: len(ids) // (length + 1) * (length + 1)].reshape(-1, length + 1)
+    return shuffled(pieces[:, :-1], pieces[:, 1:])
+
+
+@cache
+def reversal():
+    """Eight random tokens, and the same ones backward: only positions tell which goes where."""
+    tokens = np.random.RandomState(0).randint(10, size=(12000, 8))
+    return shuffled(tokens, tokens[:, ::-1])
+
+
+@cache
+def impedance():
+    """Friedman's second problem: an impedance in ohms, from four features in their own units."""
+    features, ohms = sklearn.datasets.make_friedman2(6000, noise=10, random_state=0)
+    return shuffled(features, ohms[:, None])
+
+
+@cache
+def prices():
+    """A price near 500, from uncentred features with spreads from 0.3 to 30."""
+    stream = np.random.RandomState(0)
+    unit = stream.rand(6000, 8)
+    price = 300 + 300 * unit[:, 0] + 150 * np.sin(4 * unit[:, 1]) * unit[:, 4] + 60 * unit[:, 2]
+    features = unit * [1, 10, 100, 5, 1, 20, 2, 50] + 30
+    return shuffled(features, price[:, None] + 5 * stream.randn(6000, 1))
+
+
+@cache
+def clusters():
+    """Six classes of three clusters each, in 20 standardized features."""
+    features, labels = sklearn.datasets.make_classification(
+        8000, 20, n_informative=10, n_classes=6, n_clusters_per_class=3, class_sep=2, random_state=0
+    )
+    return shuffled(features / features.std(axis=0), labels)
+
+
+@cache
+def rare_tags():
+    """Twenty tags, each on 2% of the samples."""
+    stream = np.random.RandomState(0)
+    features = stream.randn(12000, 16)
+    scores = np.tanh(features @ stream.randn(16, 12) / 4) @ stream.randn(12, 20)
+    return shuffled(features, scores > np.quantile(scores, 0.98, axis=0))
+
+
+@cache
+def waves():
+    """24 steps of two mixed waves with noise, and the next four."""
+    stream, time = np.random.RandomState(0), np.arange(28)
+    periods, phases = stream.uniform(4, 14, (2, 8000, 1)), stream.uniform(0, 7, (2, 8000, 1))
+    series = 5 + np.sin(6.28 * time / periods + phases).sum(axis=0) + 0.1 * stream.randn(8000, 28)
+    return shuffled(series[:, :24], series[:, 24:])

@@ -1,0 +1,98 @@
+"""Short training runs on a replica, and what their losses say."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import mxnet as mx
+import numpy as np
+from mxnet.ndarray import NDArray
+
+from ..errors import MxinitError, cause, choice
+from ..model import Replica
+from ..model.arrays import classic
+from ..model.axes import axes_of
+from ..model.batch import Batch
+from ..model.capture import Visitor, just_run
+from ..model.nodes import Node, Operator
+from ..model.objective import Loss, objective
+from ..model.training import Training
+
+
+@dataclass(eq=False)
+class Trial:
+    """One start at one rate. `losses[i]` is the mean loss on batch i, before the step on it."""
+
+    name: str
+    rate: float
+    losses: list[float] = field(default_factory=list)
+    training: Training | None = None  # while it can go on
+
+    @property
+    def has_exploded(self) -> bool:
+        """Whether the loss is beyond recovery, so that more steps would be wasted."""
+        first, last = self.losses[0], self.losses[-1]
+        return not math.isfinite(last) or last - first > 1e3 * (abs(first) + 1)
+
+    def score(self, steps: int | None = None) -> float:
+        """The mean loss over the last 30% of `steps`."""
+        steps = steps or len(self.losses)
+        if self.has_exploded or len(self.losses) < steps:
+            return math.inf
+        return float(np.mean(self.losses[int(0.7 * steps) : steps]))
+
+    @property
+    def diverges(self) -> bool:
+        """Whether the loss has ended well above where it began."""
+        return self.has_exploded or self.score() > self.losses[0] + 0.5 * abs(self.losses[0])
+
+    def run(self, batches: Callable[[int], Batch], steps: int, tick: Callable[[], Any]) -> None:
+        """Go on until there have been `steps` in all, or the loss explodes."""
+        assert self.training
+        while len(self.losses) < steps and not (self.losses and self.has_exploded):
+            self.losses.append(self.training.step(batches(len(self.losses))))
+            tick()
+
+
+def make_optimizer(name: Any, settings: dict[str, Any] | None) -> mx.optimizer.Optimizer:
+    """One of MXNet's optimizers, by its name."""
+    name = choice("optimizer", name, mx.optimizer.Optimizer.opt_registry)
+    try:
+        return mx.optimizer.create(name, **(settings or {}))
+    except (TypeError, AssertionError) as error:
+        raise MxinitError(f"{name} does not take these optimizer_params: {cause(error)}") from None
+
+
+def set_rate(optimizer: mx.optimizer.Optimizer, rate: float) -> None:
+    """Give `optimizer` a rate. A schedule keeps its shape, and peaks at that rate."""
+    optimizer.lr, schedule = rate, optimizer.lr_scheduler
+    if schedule:
+        for key in {"base_lr", "base_lr_orig", "warmup_final_lr"} & vars(schedule).keys():
+            setattr(schedule, key, rate)
+
+
+def use_of_the_input(replica: Replica, batches: Sequence[Batch], loss: Loss | None) -> float:
+    """By what share the loss rises when each sample gets another one's output.
+
+    A net that has learned only the labels' average scores 0, whatever its loss is.
+    """
+    axes = axes_of(replica.graph.flow, batches[0].sample_axis)
+    heads = set(replica.graph.heads)
+
+    def shifted(node: Node, inputs: list[NDArray], run: Operator) -> list[NDArray]:
+        outputs = run(inputs)
+        if node in heads:
+            axis = axes[node][0]
+            order = np.roll(np.arange(outputs[0].shape[axis]), 1)
+            outputs[0] = mx.nd.take(classic(outputs[0]), mx.nd.array(order), axis)
+        return outputs
+
+    def mean_loss(visit: Visitor) -> float:
+        passes = (replica.run(batch, visit, loss is None) for batch in batches)
+        return float(np.mean([objective(replica, p.result, p.batch, loss).value() for p in passes]))
+
+    real, confused = mean_loss(just_run), mean_loss(shifted)
+    return (confused - real) / (abs(confused) or 1) if heads else 1.0

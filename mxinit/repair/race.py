@@ -1,0 +1,110 @@
+"""Spend a budget of steps on pairs of a start and a rate, more on those that do well."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from ..measure.trials import Trial
+
+# The share of the budget that each round gets. The last one takes what is left.
+_SHARES = (0.24, 0.36, 0.22)
+_RATES_PER_START, _STARTS_IN_ROUND_TWO, _PAIRS_IN_ROUND_THREE = 3.6, 3, 3
+_TIE = 0.02  # of the drop in loss
+
+# Runs a trial until it has had a number of steps. Returns whether the budget allowed that.
+Advance = Callable[[Trial, int], bool]
+
+
+def notches(rate: float, count: int) -> float:
+    """The rate `count` half decades away, where 1, 3, 10 and so on are half a decade apart."""
+    place = round(2 * math.log10(rate)) + count
+    return float(f"{3 if place % 2 else 1}e{place // 2}")
+
+
+class Race:
+    """Successive halving. Without `rates`, each round also climbs along the rates."""
+
+    def __init__(
+        self, names: Sequence[str], rates: Sequence[float], usual: float, advance: Advance
+    ) -> None:
+        self.trials: dict[tuple[str, float], Trial] = {}
+        self._names, self._rates, self._usual, self._advance = names, rates, usual, advance
+
+    def run(self, budget: int, left: Callable[[], int]) -> Trial | None:
+        """The winner, or None if every trial fails."""
+        names, rates = self._names, self._rates
+        pairs = len(names) * (len(rates) or _RATES_PER_START)
+        steps = max(int(_SHARES[0] * budget / pairs), 1)
+        for name in names:
+            for rate in rates:
+                self._score(name, rate, steps)
+            if not rates:
+                self._climb(name, notches(self._usual, 0), 2, steps)
+        leaders = self.ranking(steps)
+
+        if rates:
+            chosen = leaders[: max(3 * _STARTS_IN_ROUND_TWO, len(leaders) // 3)]
+            steps = max(int(_SHARES[1] * budget / max(len(chosen), 3)), steps + 1)
+            for trial in chosen:
+                self._advance(trial, steps)
+        else:
+            best = {trial.name: trial for trial in reversed(leaders)}
+            order = list(dict.fromkeys(trial.name for trial in leaders))[:_STARTS_IN_ROUND_TWO]
+            if names[0] in best and names[0] not in order:  # a careful start may begin slowly
+                order[-1] = names[0]
+            steps = max(int(_SHARES[1] * budget / (3 * len(order) or 1)), steps + 1)
+            for name in order:
+                self._climb(name, best[name].rate, 1, steps)
+        leaders = self.ranking(steps) or leaders
+
+        for count, share in ((_PAIRS_IN_ROUND_THREE, 0.55), (2, 1)):
+            chosen = leaders[:count]
+            restarts = sum(len(trial.losses) for trial in chosen if not trial.training)
+            more = int(share * (left() - restarts) / (len(chosen) or 1))
+            if more > 0:
+                steps += more
+                for trial in chosen:
+                    self._advance(trial, steps)
+                leaders = self.ranking(steps) + leaders[count:]
+        return next((trial for trial in leaders if not trial.has_exploded), None)
+
+    def _score(self, name: str, rate: float, steps: int) -> float:
+        trial = self.trials.setdefault((name, rate), Trial(name, rate))
+        if not self._advance(trial, steps) and not trial.losses:
+            del self.trials[name, rate]
+            return math.nan
+        return trial.score(steps)
+
+    def _climb(self, name: str, rate: float, stride: int, steps: int) -> None:
+        """Try rates around `rate`, and further out for as long as the loss improves there."""
+        scores = {0: self._score(name, rate, steps)}
+        for _ in range(12):
+            if any(map(math.isnan, scores.values())):
+                return
+            best, low, high = min(scores, key=scores.__getitem__), min(scores), max(scores)
+            trial = self.trials[name, notches(rate, best)]
+            if trial.diverges or (best == low and best < high):
+                place = low - stride
+            elif best == high:
+                place = high + stride
+            else:
+                return
+            if abs(place) > 20:
+                return
+            scores[place] = self._score(name, notches(rate, place), steps)
+
+    def ranking(self, steps: int) -> list[Trial]:
+        """The trials that have had `steps`, best first.
+
+        Among those as good as the best, the first start comes first, and then the lower rate.
+        """
+        ranked = [t for t in self.trials.values() if t.losses and t.score(steps) < math.inf]
+        ranked.sort(key=lambda trial: trial.score(steps))
+        if not ranked:
+            return []
+        best = ranked[0].score(steps)
+        drop = min(trial.losses[0] for trial in ranked) - best
+        tied = [trial for trial in ranked if trial.score(steps) <= best + _TIE * max(drop, 0)]
+        winner = min(tied, key=lambda trial: (trial.name != self._names[0], trial.rate))
+        return [winner, *(trial for trial in ranked if trial is not winner)]

@@ -1,0 +1,163 @@
+import itertools
+import json
+import os
+import signal
+
+import mxinit
+from mxinit import MxinitError, compare
+
+import mxnet as mx
+import numpy as np
+import pytest
+from mxnet import gluon
+from mxnet.gluon import nn
+
+from benchmarks.workloads import WORKLOADS, data
+from benchmarks.workloads.nets import chain, dense
+from tests.helpers import same, weights
+
+CE, L2 = gluon.loss.SoftmaxCELoss(), gluon.loss.L2Loss()
+X, Y = (array[:640] for array in data.digits())
+PAIRS = list(zip(X.reshape(20, 32, 64), Y.reshape(20, 32)))
+TWO = {"xavier": mxinit.Xavier(), "zeros": "zeros"}
+
+
+def test_the_choice_trains_a_deep_net_that_does_not_learn_as_it_is():
+    work = WORKLOADS["20 ReLU layers"]
+    net = work.started(mxinit.Uniform())
+    before = weights(net)
+    result = compare(net, work.batches(), loss=CE, optimizer_params={"momentum": 0.9}, steps=600)
+    assert same(weights(net), before) and result.learns and result.steps <= 600
+    assert {row.name for row in result.rows} == {"suggest", "Xavier", "Kaiming", "LSUV", "as it is"}
+    assert result["as it is"].loss > 2.2
+    mxinit.initialize(net, result.best.init, force=True)
+    assert work.train(net, result.best.rate, 150)[0] < 0.5
+
+
+def test_a_seed_repeats_it_and_the_users_generators_stay():
+    def run(seed):
+        loader = gluon.data.DataLoader(gluon.data.ArrayDataset(X, Y), 32, shuffle=True)
+        net = chain(nn.Dense(16, "relu"), nn.Dropout(0.5), nn.Dense(10))
+        return compare(net, loader, loss=CE, inits=TWO, steps=60, seed=seed).to_dict()
+
+    expected = np.random.rand(), mx.nd.random.normal().asscalar()
+    np.random.seed(0), mx.random.seed(0)
+    first = run(1)
+    assert (np.random.rand(), mx.nd.random.normal().asscalar()) == expected
+    assert first == run(1) != run(2)
+    json.dumps(first, allow_nan=False)
+
+
+def test_a_trial_is_what_a_trainer_does_from_that_start():
+    net, settings = dense(1, 10), {"wd": 0.01}
+    result = compare(
+        net,
+        PAIRS,
+        loss=CE,
+        inits=TWO,
+        rates=[0.01],
+        steps=40,
+        optimizer="adam",
+        optimizer_params=settings,
+    )
+    mxinit.initialize(net, result.best.init, seed=0, force=True)
+    trainer = gluon.Trainer(net.collect_params(), "adam", {"learning_rate": 0.01, **settings})
+    for expected, (x, y) in zip(result.best.curves[0.01], PAIRS):
+        with mx.autograd.record():
+            error = CE(net(mx.nd.array(x)), mx.nd.array(y))
+        error.backward()
+        trainer.step(32)
+        assert error.mean().asscalar() == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.parametrize(("scale", "low", "high"), [(1e6, 0, 1e-5), (1e-5, 1e3, 1e6)])
+def test_the_search_goes_past_the_usual_rates(scale, low, high):
+    result = compare(
+        dense(1, 10), PAIRS, loss=lambda *both: scale * CE(*both), inits=TWO, steps=400
+    )
+    assert result.learns and low < result.best.rate < high
+
+
+def test_diverging_and_failing_candidates_are_rows():
+    inits = {"<b>": mxinit.Xavier(), "wild": mxinit.Normal(1e18), "unfit": mxinit.Bilinear()}
+    result = compare(dense(2, 10), PAIRS, loss=CE, inits=inits, rates=[0.1, 1e4], steps=200)
+    assert (result.best.name, result.best.rate, result.best.diverges_from) == ("<b>", 0.1, 1e4)
+    assert result["wild"].rate is None and "convolution kernel" in result["unfit"].error
+    assert "diverged" in str(result) and "<b>" not in result._repr_html_()
+    curves, rates = mxinit.plot.comparison(result).axes
+    assert rates.get_xscale() == "log" and len(curves.get_legend().texts) == 2
+
+
+def test_a_tie_goes_to_suggest():
+    inits = {"twin": mxinit.Xavier(), "suggest": mxinit.Xavier()}
+    result = compare(dense(1, 10), PAIRS, loss=CE, inits=inits, rates=[0.1], steps=40)
+    assert result.best.name == "suggest"
+
+
+def test_if_nothing_learns_it_says_why():
+    result = compare(dense(30, 10), PAIRS, loss=CE, inits={"small": mxinit.Uniform()}, steps=60)
+    assert (
+        not result.learns and "Nothing learns" in str(result) and "vanishing_signal" in str(result)
+    )
+
+
+def test_it_reads_only_what_its_longest_trial_needs():
+    read = itertools.count()
+    endless = (pair for pair, _ in zip(itertools.cycle(PAIRS), read))
+    result = compare(dense(1, 10), endless, loss=CE, inits=TWO, steps=100)
+    assert next(read) == max(len(curve) for row in result.rows for curve in row.curves.values())
+
+
+@pytest.mark.parametrize("name", ["Module, classes", "forecaster", "deep head"])
+def test_a_module_a_net_with_its_own_loss_and_a_backbone(name):
+    work = WORKLOADS[name]
+    model, batches = work.make(), work.batches()
+    if work.family == "Module":
+        batches = mx.io.NDArrayIter(work.data()[0], {"label": work.data()[1]}, 32)
+    result = compare(model, batches, loss=work.loss, optimizer="adam", steps=400)
+    assert result.learns and result.best.loss < 0.9 * work.constant_loss()
+    for row in result.rows:
+        report = mxinit.initialize(model, row.init, force=True)
+        assert not work.keep or report["0.2.weight"].rule == "kept"
+
+
+def test_the_present_weights_can_win_and_be_applied():
+    work = WORKLOADS["3 ReLU layers"]
+    net = work.started(mxinit.Kaiming())
+    work.train(net, 0.03)
+    before, result = weights(net), compare(net, work.batches(), loss=CE, steps=200)
+    mxinit.initialize(net, result.best.init, force=True)
+    assert result.best.name == "as it is" and same(weights(net), before)
+
+
+def test_ctrl_c_stops_it_within_a_step_or_two():
+    calls = itertools.count()
+
+    def loss(output, label):
+        if next(calls) == 30:
+            os.kill(os.getpid(), signal.SIGINT)
+            os.sched_yield()
+        return CE(output, label)
+
+    with pytest.raises(KeyboardInterrupt):
+        compare(dense(8, 10, width=512), PAIRS, loss=loss, inits=TWO)
+    assert next(calls) <= 34
+
+
+@pytest.mark.parametrize(
+    ("batches", "settings", "message"),
+    [
+        ([], {}, "batches is empty"),
+        (5, {}, "must yield"),
+        (PAIRS, {"loss": None}, "pass loss="),
+        (PAIRS, {"loss": L2}, "the loss failed"),
+        (PAIRS, {"optimizer": "adm"}, "Did you mean 'adam'"),
+        (PAIRS, {"optimizer_params": {"moment": 1}}, "does not take these"),
+        (PAIRS, {"rates": [0.1, 0]}, "above 0"),
+        (PAIRS, {"steps": 3}, "steps must be at least"),
+        (PAIRS, {"inits": {"a": "kaiming"}}, r"inits\['a'\]: unknown initializer"),
+    ],
+)
+def test_bad_input(batches, settings, message):
+    with pytest.raises(MxinitError, match=message):
+        compare(dense(1, 10), batches, **{"loss": CE, **settings})
