@@ -18,6 +18,7 @@ from .initializers.distributions import Normal, Sparse, TruncatedNormal, Uniform
 from .initializers.gains import gain
 from .initializers.layer_specific import Bilinear, LSTMBias
 from .initializers.orthogonal import DeltaOrthogonal, Identity, Mirrored, Orthogonal
+from .initializers.standardized import Standardized
 from .initializers.variance import Glorot, Kaiming, LeCun, VarianceScaling, Xavier
 from .measure.record import record
 from .measure.trace import LayerStats, ParamStats, Trace
@@ -69,6 +70,7 @@ __all__ = [
     "Rule",
     "Scheme",
     "Sparse",
+    "Standardized",
     "Trace",
     "TruncatedNormal",
     "Uniform",

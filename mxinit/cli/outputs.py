@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import glob
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 
 from ..errors import MxinitError
 from ..files import replacing
+from .reading import exported_params
 
 
 def check_outputs(
@@ -17,8 +17,7 @@ def check_outputs(
 ) -> None:
     """Raise if a file cannot be written, or would overwrite an input."""
     # The weights beside an export count as an input even when they are not loaded.
-    saved = glob.glob(f"{glob.escape(model.removesuffix('-symbol.json'))}-*.params")
-    taken = [Path(path) for path in (model, *inputs, *saved) if path]
+    taken = [Path(path) for path in (model, *inputs, *exported_params(model)) if path]
     for path in filter(None, (plot, config)):
         for other in taken:
             linked = path.exists() and other.exists() and path.samefile(other)

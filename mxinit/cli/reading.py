@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import glob
 import json
 import re
 import warnings
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,8 +17,8 @@ from mxnet import gluon
 
 from ..errors import MxinitError, cause, located, nearest
 from ..model import describe, open_model
-from ..model.description import role_from_name
-from ..model.nodes import KINDS, Node, from_json, upstream
+from ..model.description import Param, role_from_name
+from ..model.nodes import KINDS, Node, from_json, to_json, upstream
 
 MAX_SYMBOL_BYTES = 256 << 20
 MAX_BATCH_VALUES = 1 << 28
@@ -33,8 +35,10 @@ def load_model(source: str) -> tuple[gluon.Block, list[Node], str]:
     with located(source):
         graph, loss_layer = _read_graph(path), ""
         try:
-            if "is_np_shape" in graph.get("attrs", {}):
+            if "is_np_shape" in (graph.get("attrs") or {}):
                 mx.npx.set_np()
+            _refuse_unreadable(graph)
+            graph = json.loads(to_json(mx.sym.load_json(json.dumps(graph))))  # upgrades an old one
             # Training operators such as SoftmaxOutput would ask for a label.
             for head in graph["heads"]:
                 last = graph["nodes"][head[0]]
@@ -51,6 +55,13 @@ def load_model(source: str) -> tuple[gluon.Block, list[Node], str]:
         if name in block.params and attrs.get("__dtype__") == "1":
             block.params[name].dtype = "float64"
     return block, inputs, loss_layer
+
+
+def exported_params(source: str) -> list[Path]:
+    """The parameter files beside a symbol file."""
+    return sorted(
+        map(Path, glob.glob(f"{glob.escape(source.removesuffix('-symbol.json'))}-*.params"))
+    )
 
 
 def _from_zoo(name: str) -> gluon.Block:
@@ -71,6 +82,34 @@ def _read_graph(path: Path) -> dict[str, Any]:
     if not isinstance(graph, dict) or not {"nodes", "heads"} <= graph.keys():
         raise MxinitError("not an exported -symbol.json: it has no nodes and heads")
     return graph
+
+
+def _refuse_unreadable(graph: dict[str, Any]) -> None:
+    """MXNet follows a bad index into a crash, and cannot differentiate its inference operators."""
+    nodes = graph["nodes"]
+    for node in nodes:
+        if re.match(r"_sg_|_FusedOp|_TensorRT|_CachedOp|.*[qQ]uantiz|.*intgemm", node["op"]):
+            raise MxinitError(
+                f"it is quantized or fused for inference ({node['op']}), and cannot be trained: "
+                "give the export that it was made from"
+            )
+    reads = [(s, place) for place, node in enumerate(nodes) for s in node["inputs"]]
+    reads += [(head, len(nodes)) for head in graph["heads"]]
+    reads += [([place, 0], len(nodes)) for place in graph.get("arg_nodes", ())]
+    if not all(0 <= source[0] < limit and source[1] >= 0 for source, limit in reads):
+        raise IndexError("it refers to a node that it does not have")
+    later = [source for source, _ in reads if source[1]]
+    if later:
+        safe = json.loads(json.dumps(graph))
+        for place, node in enumerate(safe["nodes"]):
+            node.update(name=str(place), inputs=[[s[0], 0, 0] for s in node["inputs"]])
+        safe["heads"] = [[head[0], 0, 0] for head in graph["heads"]]
+        counts = Counter(out.name for out in mx.sym.load_json(json.dumps(safe)).get_internals())
+        for place, output, *_ in later:
+            if output >= counts[str(place)]:
+                raise IndexError(
+                    f"it reads output {output} of {nodes[place]['name']}, which has none"
+                )
 
 
 def _inputs(nodes: list[Node]) -> list[Node]:
@@ -99,7 +138,9 @@ def _inputs(nodes: list[Node]) -> list[Node]:
     return inputs
 
 
-def load_params(block: gluon.Block, path: Path, batch: Sequence[np.ndarray]) -> list[str]:
+def load_params(
+    block: gluon.Block, path: Path, batch: Sequence[np.ndarray], only_constants: bool = False
+) -> list[str]:
     """Load `block` from `path`. Returns the paths of the parameters that it has no values for.
 
     A symbol takes the file of `export` or `save_checkpoint`; a zoo model, of `save_parameters`.
@@ -112,10 +153,13 @@ def load_params(block: gluon.Block, path: Path, batch: Sequence[np.ndarray]) -> 
     except (mx.MXNetError, AttributeError) as error:
         raise MxinitError(f"{refusal}: {cause(error)}") from None
     params = describe(open_model(block), batch)
+    arrays = {name: _saved_values(param, saved) for name, param in params.items()}
     found = {
-        name: saved[key] for name, p in params.items() for key in (*p.paths, name) if key in saved
+        name: array
+        for name, array in arrays.items()
+        if array is not None and (params[name].role == "constant" or not only_constants)
     }
-    if not found:
+    if not found and not only_constants:
         raise MxinitError(f"{refusal}. A symbol needs the file that was exported with it")
     misfits = [p for n, p in params.items() if n in found and p.known and found[n].shape != p.shape]
     for param in misfits:
@@ -132,6 +176,21 @@ def load_params(block: gluon.Block, path: Path, batch: Sequence[np.ndarray]) -> 
             param.cast(found[name].dtype)
     open_model(block).write(found)
     return [param.path for name, param in params.items() if name not in found]
+
+
+def _saved_values(param: Param, saved: dict[str, Any]) -> Any:
+    """A parameter's array. `save_rnn_checkpoint` has stored a recurrent one gate by gate."""
+    for key in (*param.paths, param.name):
+        if key in saved:
+            return saved[key]
+    pieces = []
+    for part in param.parts or [param]:
+        stem, _, role = part.name.replace("parameters.", "").rpartition("_")
+        gates = {4: ("_i", "_f", "_c", "_o"), 3: ("_r", "_z", "_o")}.get(part.gates, ("",))
+        pieces += [saved.get(f"{stem}{gate}_{role}") for gate in gates]
+    if any(piece is None for piece in pieces):
+        return None
+    return mx.nd.concat(*(x.reshape(-1) if param.parts else x for x in pieces), dim=0)
 
 
 def load_batch(path: Path, like: Node | None) -> np.ndarray:

@@ -11,7 +11,8 @@ import numpy as np
 from mxnet import gluon
 
 from ..errors import MxinitError, choice
-from .reading import load_batch, load_model, load_params, random_batch
+from ..model import open_model
+from .reading import exported_params, load_batch, load_model, load_params, random_batch
 
 LOSSES = {
     "softmax_ce": gluon.loss.SoftmaxCELoss,
@@ -69,6 +70,9 @@ def read_task(args: Namespace) -> Task:
     if (label is None) != (not loss):
         raise MxinitError(f"--label and --loss go together. The losses are {', '.join(LOSSES)}")
     missing = load_params(net, args.params, data) if args.params else []
+    constants = any(param.role == "constant" for param in open_model(net).declared().values())
+    for path in exported_params(args.model)[-1:] if constants and not args.params else ():
+        load_params(net, path, data, only_constants=True)  # a symbol has only their names
     return Task(net, data, label, loss or None, missing)
 
 

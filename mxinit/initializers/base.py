@@ -61,7 +61,7 @@ class Initializer(Adapter):
         """
         raise MxinitError(f"{type(self).__name__} has to define fill(self, out, param, key)")
 
-    def std(self, param: Param) -> float:
+    def std(self, param: Param) -> float | None:
         """The standard deviation that the values of `param` are meant to have."""
         values = np.empty(param.sizes, param.dtype)
         self.fill(values, param, b"")

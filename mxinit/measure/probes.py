@@ -11,10 +11,11 @@ import numpy as np
 from mxnet.ndarray import NDArray
 
 from ..model.arrays import Form, alias, allocate, as_numpy, form_of, invoke, op_handle
+from ..model.formulas import ARITHMETIC
 from ..model.nodes import WEIGHTED, Node, Operator
 from ..model.replica import make_variables
 
-RECORDED = (*WEIGHTED, "norm", "activation", "pool", "add", "custom", "loop")
+RECORDED = (*WEIGHTED, "norm", "activation", "pool", "add", "custom", "loop", "softmax")
 _DENSE = (NDArray, mx.np.ndarray)
 _LARGE = 1 << 20  # values; such a gradient is summarized as it passes, and not kept
 
@@ -29,27 +30,38 @@ class Probes:
         self.outputs: dict[Node, NDArray] = {}
         self.variables: dict[Node, list[NDArray]] = {}
         self.on_gradient: Callable[[Node, np.ndarray], None] = lambda node, values: None
+        self._behind_a_layer: set[Node] = set()
         self._zeros: dict[Any, NDArray] = {}
 
     def __call__(self, node: Node, inputs: list[NDArray], run: Operator) -> list[NDArray]:
         """Run `node`, and probe it if it is recorded."""
         outputs = run(inputs)
+        # Before the first layer, training takes no gradient, and some operators crash if asked.
+        if node.weight or (node.kind != "stop" and any(map(self._is_behind_a_layer, node.sources))):
+            self._behind_a_layer.add(node)
         if node.op == "Concat":
             # MKLDNN kills the process if it has to split a blocked gradient at an odd channel.
             # A product is not its operator, so the gradient arrives in the plain layout.
             return [outputs[0] * 1]
-        if node.kind not in RECORDED or type(outputs[0]) not in _DENSE:
+        if type(outputs[0]) not in _DENSE or not (
+            node.kind in RECORDED or _may_bend(node, outputs)
+        ):
             return outputs
         forms = [form_of(output) for output in (outputs if node.op == "RNN" else outputs[:1])]
         if forms[0][1].kind != "f" or 0 in forms[0][0]:
             return outputs
-        if not node.recorded:
+        if not node.recorded or not (node.kind in RECORDED or node in self._behind_a_layer):
             self.outputs[node] = alias(outputs[0], forms[0])
             return outputs
         self.outputs[node], self.variables[node] = outputs[0], []
         for position, form in enumerate(forms):
             outputs[position] = self._probed(node, outputs[position], form)
         return outputs
+
+    def _is_behind_a_layer(self, node: Node) -> bool:
+        while node.implicit and node.kind != "stop" and node.sources:
+            node = node.sources[0]
+        return node in self._behind_a_layer
 
     def _probed(self, node: Node, output: NDArray, form: Form) -> NDArray:
         shape, dtype, ctx = form
@@ -63,6 +75,11 @@ class Probes:
         total = invoke(op_handle("elemwise_add"), [output, probe], (), (), None, False, False)
         total.handle.form = form
         return total
+
+
+def _may_bend(node: Node, outputs: list[NDArray]) -> bool:
+    """Whether some arithmetic ends an activation shows only when the pass is over."""
+    return node.kind in ARITHMETIC and any(s.shape == outputs[0].shape for s in node.sources)
 
 
 class _Tap(mx.autograd.Function):

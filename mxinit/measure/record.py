@@ -21,17 +21,8 @@ from ..model.replica import Pass
 from ..sampling import Distribution
 from ..threads import in_parallel
 from .probes import RECORDED, Probes
-from .statistics import Moments, histograms, sample, share_of_copies, stacks
+from .statistics import Moments, attention_of, histograms, sample, share_of_copies, stacks
 from .trace import LayerStats, ParamStats, Trace
-
-# Beyond these values, the slope is below about 4% of its peak.
-_STEEP_RANGE: dict[str | None, tuple[float, float]] = {
-    "tanh": (-0.98, 0.98),
-    "sigmoid": (0.01, 0.99),
-    "softsign": (-0.8, 0.8),
-    "hard_sigmoid": (1e-6, 1 - 1e-6),
-    "relu6": (-np.inf, 6 - 1e-6),
-}
 
 
 def record(
@@ -76,7 +67,9 @@ class Recording:
         self.names = _unique_names([n for n in probes.outputs if n.kind in RECORDED])
         if not self.names:
             raise MxinitError("the model called no layer or activation on this data")
-        self._flow = [node for node in upstream(run.calls) if node.carries_data]
+        self._flow = [
+            node for node in upstream(run.calls) if node.carries_data and node.kind != "inner"
+        ]
         self.axes = axes_of(self._flow, batch.sample_axis)
         self._rows: dict[Node, dict[str, Any]] = {}
         self._prints: dict[Node, np.ndarray] = {}
@@ -87,10 +80,12 @@ class Recording:
         at = [(node, probe) for node in self.names for probe in probes.variables.get(node, ())]
         learning = [n for n, p in params.items() if p["trainable"]]
         variables = [probe for _, probe in at] + [replica.weights[name] for name in learning]
-        probes.on_gradient = lambda node, values: self._summarize_gradients([(node, values)])
+        probes.on_gradient = lambda node, values: self._summarize_gradients(
+            [(node, values)] * (node in self.names)
+        )
         value, found, failure = self._backward(run, loss, variables)
         self._summarize_gradients([(node, g) for (node, _), g in zip(at, found)])
-        for node in probes.variables if not failure else ():
+        for node in self.names.keys() & probes.variables if not failure else ():
             if self._rows[node]["grad_norm"] is None:
                 self._rows[node].update(grad_std=0.0, grad_norm=0.0)
         for names, stack in stacks(dict(zip(learning, found[len(at) :]))):
@@ -115,7 +110,7 @@ class Recording:
         def summarize(number: int) -> None:
             nodes, stack = groups[number]
             moments, some = Moments(stack, *self.axes[nodes[0]]), sample(stack)
-            steep = np.array([_STEEP_RANGE.get(n.activation, (-np.inf, np.inf)) for n in nodes])
+            steep = np.array([n.curve.steep_range if n.curve else (-np.inf, np.inf) for n in nodes])
             steep = steep.astype(some.dtype)
             flat = np.zeros(len(nodes))
             if np.isfinite(steep).any():
@@ -131,6 +126,9 @@ class Recording:
             for node, prints, *row in zip(nodes, moments.fingerprints(), *columns.values()):
                 self._rows[node] = dict(zip(columns, row), grad_std=None, grad_norm=None)
                 self._prints[node] = prints
+            for node, values in zip(nodes, stack):
+                if node.kind == "softmax":
+                    self._rows[node].update(attention_of(values, _softmax_axis(node)))
 
         in_parallel(summarize, len(groups))
 
@@ -160,8 +158,7 @@ class Recording:
             goal = objective(self._replica, run.result, run.batch, loss)
             heads, value = goal.terms, goal.value()
         else:
-            heads = [classic(array) for array in arrays_in(run.result) if is_float(array)]
-            seeds = [_projection(head, position) for position, head in enumerate(heads)]
+            heads, seeds = project(run.result)
         try:
             if not backward(heads, seeds):
                 return value, [], "no output is differentiable."
@@ -206,6 +203,10 @@ class Recording:
         )
 
 
+def _softmax_axis(node: Node) -> int:
+    return int(node.number("axis", -1 if node.op == "softmax" else 1))
+
+
 def _unique_names(nodes: list[Node]) -> dict[Node, str]:
     counts: Counter[str] = Counter()
     names = {}
@@ -218,6 +219,12 @@ def _unique_names(nodes: list[Node]) -> dict[Node, str]:
 def _gradient_values(variable: NDArray) -> np.ndarray:
     gradient = gradient_of(variable)
     return np.zeros(variable.shape, variable.dtype) if gradient is None else as_numpy(gradient)
+
+
+def project(result: Any) -> tuple[list[NDArray], list[NDArray]]:
+    """The outputs, and a fixed random gradient for each, to stand in for a loss."""
+    heads = [classic(array) for array in arrays_in(result) if is_float(array)]
+    return heads, [_projection(head, position) for position, head in enumerate(heads)]
 
 
 def _projection(head: NDArray, position: int) -> NDArray:

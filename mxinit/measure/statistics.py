@@ -136,6 +136,14 @@ class Moments:
         return prints / np.where(scale, scale, 1)[:, None, None]
 
 
+def attention_of(chances: np.ndarray, axis: int) -> dict[str, float]:
+    """A softmax's mean entropy as a share of the largest possible, and its share of sure rows."""
+    entropy = -(chances * np.log(np.maximum(chances, 1e-30))).sum(axis=axis).mean(dtype=np.float64)
+    count = chances.shape[axis]
+    sure = float(np.mean(chances.max(axis=axis) > 0.99)) if count > 1 else 0.0
+    return {"entropy": float(entropy) / (math.log(count) or 1), "saturated": sure}
+
+
 def share_of_copies(fingerprints: np.ndarray) -> np.ndarray:
     """For each layer, the share of units whose fingerprint equals another one's, to rounding."""
     mixed = np.einsum("luk,k", fingerprints, np.sqrt([2, 3, 5, 7])[: fingerprints.shape[2]])

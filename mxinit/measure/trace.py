@@ -26,6 +26,7 @@ class LayerStats:
     grad_std: float | None
     grad_norm: float | None
     histogram: Histogram
+    entropy: float | None = None  # of a softmax: 1 is uniform, and 0 is all on one position
     inputs: tuple[str, ...] = ()  # the nearest recorded layers that it reads
     feeds_norm: bool = False  # it goes straight into a norm layer, which undoes its scale
     is_head: bool = False  # it is a weighted layer with no other after it

@@ -121,7 +121,7 @@ def standard_deviation(array: NDArray | np.ndarray) -> float:
     return float(squares / max(values.size, 1)) ** 0.5
 
 
-def root_mean_square(array: NDArray) -> float:
+def root_mean_square(array: NDArray | np.ndarray) -> float:
     """The RMS of `array`, in float64 so that no square overflows."""
     return float(np.sqrt(np.mean(np.square(as_numpy(array), dtype=np.float64))))
 

@@ -9,14 +9,14 @@ from types import SimpleNamespace
 from typing import Any
 
 import mxnet as mx
-import numpy as np
-from mxnet.base import _LIB, NDArrayHandle, _is_np_op, check_call
+from mxnet.base import _LIB, NDArrayHandle, check_call
 from mxnet.ndarray import NDArray
 
-from ..errors import MxinitError
-from .arrays import classic, form_of, invoke, op_handle
+from .arrays import form_of, invoke, op_handle
 from .interception import VIEWS, listening
 from .nodes import KINDS, WEIGHTED, Node, Operator
+from .operators import operator
+from .products import may_be_product
 from .worker import check_cancelled
 
 # Called for each operator, with its inputs and the means to run it. Returns the outputs.
@@ -94,11 +94,16 @@ class Capture(Redirect):
     """
 
     def __init__(
-        self, redirect: Redirect, visit: Visitor, ctx: mx.Context, earlier: Sequence[Node] = ()
+        self,
+        redirect: Redirect,
+        visit: Visitor,
+        ctx: mx.Context,
+        measure: Callable[[Node, list[tuple[int, ...]]], None],
+        earlier: Sequence[Node] = (),
     ) -> None:
         super().__init__(redirect._twin, redirect._weight)
         self.calls: list[Node] = []
-        self._visit, self._ctx, self._earlier = visit, ctx, earlier
+        self._visit, self._ctx, self._measure, self._earlier = visit, ctx, measure, earlier
         self._blocks: list[mx.gluon.Block] = []
         self._outside: dict[int, Node] = {}
 
@@ -144,6 +149,10 @@ class Capture(Redirect):
             sources = [self.source(x, is_layer and not i) for i, x in enumerate(inputs)]
             node = Node(op, name, attrs, [s[0] for s in sources], [s[1] for s in sources])
             node.recorded = mx.autograd.is_recording()
+            node.is_training = mx.autograd.is_training()
+            if may_be_product(node):
+                with listening(None):
+                    self._measure(node, [array.shape for array in inputs])
             if not name and self._blocks:
                 self._name(node)
         self.calls.append(node)
@@ -213,53 +222,6 @@ def _into_new(
 ) -> list[NDArray]:
     out = mx.nd.empty(shape, inputs[0].ctx, dtype)
     return [invoke(op_handle(op), inputs, list(attrs), list(attrs.values()), out, False, False)]
-
-
-def operator(op: str, attrs: dict[str, str], ctx: mx.Context) -> Operator:
-    """The means to run `op` on `ctx` without dropout, a layer in the dtype of its weight."""
-    attrs = runnable(op, without_dropout(op, attrs), ctx)
-    if "ctx" in attrs or op in ("_zeros", "_ones", "_full", "_arange", "_eye"):
-        attrs = {**attrs, "ctx": str(ctx)}
-    keys, values = list(attrs), list(attrs.values())
-    handle, is_np = op_handle(op), _is_np_op(op)
-    is_layer = KINDS.get(op) in WEIGHTED and KINDS[op] != "embedding"
-
-    def run(inputs: list[NDArray]) -> list[NDArray]:
-        if is_layer:
-            dtype = form_of(inputs[1])[1]
-            inputs = [
-                x if form_of(x)[1] == dtype else mx.nd.cast(classic(x), dtype) for x in inputs
-            ]
-        outputs = invoke(handle, inputs, keys, values, None, is_np, True)
-        outputs[0].handle.form = outputs[0].shape, np.dtype(outputs[0].dtype), ctx
-        return outputs
-
-    return run
-
-
-def without_dropout(op: str, attrs: dict[str, str]) -> dict[str, str]:
-    """`attrs` with a dropout rate of zero."""
-    return {**attrs, "p": "0"} if op in ("Dropout", "RNN") else attrs
-
-
-def runnable(op: str, attrs: dict[str, str], ctx: mx.Context) -> dict[str, str]:
-    """Attributes with which `op` can run in training mode on `ctx` alone."""
-    if attrs.get("act_type") == "rrelu":
-        raise MxinitError(
-            "MXNet 1.9.1 crashes when it runs act_type='rrelu' in training mode: "
-            "use act_type='leaky', with the mean of the two bounds as its slope"
-        )
-    if op == "_contrib_SyncBatchNorm":
-        # It waits for the other devices, which it finds by a key that lasts for the process.
-        return {**attrs, "ndev": "1", "key": attrs["key"] + " replica"}
-    if attrs.get("dtype") == "float16" and not computes_in(np.dtype("float16"), ctx):
-        return {**attrs, "dtype": "float32"}
-    return attrs
-
-
-def computes_in(dtype: np.dtype, ctx: mx.Context) -> bool:
-    """MXNet has no float16 layers on the CPU."""
-    return dtype.char != "e" or ctx.device_type == "gpu"
 
 
 @cache

@@ -12,7 +12,7 @@ import numpy as np
 
 from ..errors import MxinitError
 
-LAYER_KINDS = ("dense", "conv", "deconv", "embedding", "rnn", "norm")
+LAYER_KINDS = ("dense", "conv", "deconv", "embedding", "rnn", "norm", "product")
 
 # The roles that a rule can select, with the name endings that stand for each.
 ROLE_ENDINGS = {
@@ -98,6 +98,8 @@ class Layer:
     inputs_first: bool = False  # the weight is stored as (in, out), as in a deconvolution
     gates: int = 1
     hidden: int = 0  # a recurrent layer's units
+    fans: tuple[float, float] | None = None  # of a product, as measured
+    place: int | None = None  # of a product among the products; it has no `index`
 
 
 _NO_LAYER = Layer("")
@@ -173,7 +175,7 @@ class Param:
         view = values.reshape(count, -1, *values.shape[1:])
         if layer.channels_last:
             view = np.moveaxis(view, -1, 2)
-        return view.swapaxes(1, 2) if layer.inputs_first else view
+        return view.swapaxes(1, 2) if layer.inputs_first and view.ndim > 2 else view
 
     def block_shape(self, per_gate: bool = True) -> tuple[int, ...]:
         """The shape of `blocks`."""
@@ -187,6 +189,8 @@ class Param:
     def _fans(self) -> tuple[float, float]:
         if not self.layer:
             return shape_fans(self.sizes)
+        if self.layer.fans:
+            return self.layer.fans
         if self.layer.kind == "embedding":
             return 1, self.sizes[1]
         _, outputs, inputs, *kernel = self.block_shape(per_gate=False)

@@ -18,15 +18,16 @@ from mxnet.ndarray import NDArray
 
 from .arrays import arrays_in, classic, form_of, in_this_mode
 from .batch import Batch, entered, require_data
-from .capture import Capture, runnable
+from .capture import Capture
 from .copying import Copier
 from .description import Param
 from .gluon import GluonModel
 from .graph import Graph
 from .interception import intercepted, listening
 from .interpreter import interpret, trainable
-from .layers import read_layers
+from .layers import measured_graph, read_layers
 from .nodes import to_json
+from .operators import runnable
 from .replica import Replica
 from .symbols import Shapes, graph_pieces, inferred_shapes, symbolic_graph
 
@@ -104,24 +105,26 @@ class GluonReplica(Replica):
         earlier = earlier if earlier.keys() == params.keys() else {}
         shapes = {name: param.shape for name, param in earlier.items() if param.known}
         outputs, inferred = self._symbolic_graph(batch) or ([], {})
-        graph = Graph(outputs) if outputs else None
+        graph = None
         shapes = {**({} if batch else shapes), **inferred}
-        if batch and not (graph and all(p.known or n in shapes for n, p in params.items())):
-            ran = self.graph if self._first else self.run(batch).graph
-            graph = graph or ran
+        if batch and not (outputs and all(p.known or n in shapes for n, p in params.items())):
+            graph = self.graph if self._first else self.run(batch).graph
             shapes.update({name: array.shape for name, array in self.weights.items()})
         params = {
             name: p if p.known else replace(p, shape=shapes.get(name, p.shape))
             for name, p in params.items()
         }
+        graph = graph if not outputs else measured_graph(outputs, params, self._originals)
         described = read_layers(params, graph, ordered=True) if graph else params
         if earlier and not batch:
             described = {name: _recalled(described[name], seen) for name, seen in earlier.items()}
         if any(p.layer is None and p.role == "weight" for p in described.values()):
             # Layers that the pass did not reach still have a kind, though no index.
             with intercepted(self._redirect()):
-                pieces = Graph(graph_pieces(self._symbolic_copy, params))
-            for name, param in read_layers(params, pieces, False).items():
+                pieces = graph_pieces(self._symbolic_copy, params)
+            for name, param in read_layers(
+                params, measured_graph(pieces, params, self._originals), False
+            ).items():
                 if param.layer and not described[name].layer:
                     described = {**described, name: param}
         if batch:
@@ -227,7 +230,7 @@ def _variable(name: str, shape: tuple[int, ...] | None) -> mx.sym.Symbol:
 
 
 def _recalled(param: Param, seen: Param) -> Param:
-    has_place = param.layer and param.layer.index is not None
+    has_place = param.layer and (param.layer.index, param.layer.place) != (None, None)
     return param if has_place else replace(param, role=seen.role, layer=seen.layer)
 
 

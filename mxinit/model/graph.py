@@ -16,7 +16,7 @@ class Graph:
     def __init__(self, outputs: list[Node], ports: Sequence[int] = ()) -> None:
         self.outputs, self.ports = outputs, ports
         self.nodes = upstream(outputs)
-        self.flow = [node for node in self.nodes if node.carries_data]
+        self.flow = [node for node in self.nodes if node.carries_data and node.kind != "inner"]
         self.users: dict[Node, list[Node]] = defaultdict(list)
         params = {node.name for node in self.nodes if node.is_param}
         for node in self.flow:
@@ -58,12 +58,14 @@ class Graph:
                 found.add(node)
         return found
 
+    @cached_property
+    def behind_a_layer(self) -> set[Node]:
+        """The nodes that no longer see the scale of the data itself."""
+        return self.downstream(node for node in self.flow if node.weight or node.normalizes)
+
     def only_user(self, node: Node) -> Node | None:
-        """The one node that reads `node`. The gate inside a SiLU does not count."""
+        """The one node that reads `node`."""
         users = self.users[node]
-        silu = [user for user in users if user.activation == "silu"]
-        if len(users) == 2 and silu and node.activation != "sigmoid":
-            return silu[0]
         return users[0] if len(users) == 1 and node not in self.outputs else None
 
     def after(self, node: Node, *skipped: str) -> Node | None:
@@ -76,7 +78,7 @@ class Graph:
     def feeds_norm(self, node: Node) -> bool:
         """Whether `node` goes straight into a norm layer, which makes its scale irrelevant."""
         user = self.after(node, "identity")
-        return user is not None and user.kind == "norm"
+        return user is not None and user.normalizes
 
     @cached_property
     def heads(self) -> list[Node]:
@@ -118,7 +120,7 @@ class Graph:
         if node.kind in WEIGHTED:
             return node.sources[:1]
         ways = [source for source in node.sources if source is not self.branches.get(node)]
-        if node.kind == "multiply" or node.activation == "silu":
+        if node.kind == "multiply":
             return [way for way in ways if not _is_gate(way)] or ways
         return ways
 
@@ -126,4 +128,4 @@ class Graph:
 def _is_gate(node: Node) -> bool:
     while node.kind in ("other", "reshape", "scale") and len(node.sources) == 1:  # as in 1 - z
         node = node.sources[0]
-    return node.activation in ("sigmoid", "hard_sigmoid")
+    return node.curve is not None and node.curve.is_gate

@@ -11,8 +11,9 @@ import numpy as np
 from mxnet.ndarray import NDArray
 
 from ..errors import MxinitError
-from .capture import Capture, computes_in, runnable, without_dropout
+from .capture import Capture
 from .nodes import KINDS, Operator, to_json
+from .operators import computes_in, is_annotation, runnable, without_dropout
 
 
 def interpret(
@@ -46,7 +47,7 @@ def interpret(
         op, sources = entry["op"], entry["inputs"]
         if op == "null":
             continue
-        attrs = {k: v for k, v in entry.get("attrs", {}).items() if not _is_annotation(k)}
+        attrs = {k: v for k, v in entry.get("attrs", {}).items() if not is_annotation(k)}
         if _lacks_label(entry, nodes, inputs):
             results[position] = [value(sources[0])]
             continue
@@ -86,10 +87,6 @@ def _make_dense(entry: dict[str, Any]) -> None:
     entry["op"] = entry["op"].replace("_contrib_SparseEmbedding", "Embedding")
     for key in ("sparse_grad", "deterministic", "__storage_type__"):
         entry.get("attrs", {}).pop(key, None)
-
-
-def _is_annotation(key: str) -> bool:
-    return key.startswith("__") or key in ("ctx_group", "lr_mult", "wd_mult", "force_mirroring")
 
 
 def _lacks_label(entry: dict[str, Any], nodes: list[Any], inputs: Collection[str]) -> bool:

@@ -5,31 +5,48 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from .description import Layer, Param, on_side, side_of
 from .graph import Graph
-from .nodes import WEIGHTED, Node
+from .nodes import WEIGHTED, Node, upstream
+from .products import mark_product, may_be_product
 
 _GATES = {"lstm": 4, "gru": 3, "rnn_relu": 1, "rnn_tanh": 1}
 _NORM_ROLES = ("gamma", "beta", "running_mean", "running_var")
+
+
+def measured_graph(outputs: list[Node], params: dict[str, Param], held: dict[str, Any]) -> Graph:
+    """The graph of a symbol, with its products measured. `held` has the values of any masks."""
+    for node in filter(may_be_product, upstream(outputs)):
+        mark_product(node, params, held.get)
+    return Graph(outputs)
 
 
 def read_layers(params: dict[str, Param], graph: Graph, ordered: bool) -> dict[str, Param]:
     """`params` with layers and roles, in graph order. A shared one belongs to its first user."""
     found: dict[str, Param] = {}
     indices: dict[str, int] = {}
+    products: dict[str, int] = {}
+    has_products = any(node.product for node in graph.flow)
+    in_layers = {n.weight for n in graph.flow if has_products and not n.product}
     feeding: dict[Node, int | None] = {}  # the weighted layer that a node comes straight from
     for node in graph.nodes:
         if not node.inputs:
             feeding[node] = None
             continue
         index = feeding.get(node.sources[0]) if len(node.sources) == 1 else None
-        if ordered and node.weight:
+        # Products have a count of their own, so that stored `index` rules keep their meaning.
+        if ordered and node.weight and not node.product:
             index = indices.setdefault(node.cell or node.weight, len(indices))
-        elif node.kind in WEIGHTED:
+        elif node.kind in WEIGHTED and node.kind != "product":
             index = None
         feeding[node] = None if node.kind == "norm" else index
-        for param in _used_by(node, params, index):
+        used = _used_by(node, params, index)
+        if node.product and node.weight not in in_layers:
+            place = products.setdefault(node.product.weight, len(products)) if ordered else None
+            used = _in_product(node, params, place)
+        for param in used:
             declared = params[param.name]
             if declared.role == "constant" or (param.role == "input" and declared.own_init):
                 param = replace(param, role=declared.role)
@@ -45,7 +62,7 @@ def _used_by(node: Node, params: dict[str, Param], index: int | None) -> Iterato
         yield from _fused_rnn(node, at(1), index)
         for state in at(2) + at(3):
             yield replace(state, role="input") if state.name.startswith(node.name) else state
-    elif node.kind in WEIGHTED:
+    elif node.kind in WEIGHTED and node.kind != "product":
         layer = _weighted_layer(node, at(1)[0], params, index) if at(1) else None
         yield from (param.placed("weight", layer) for param in at(1))
         yield from (param.placed("bias", layer) for param in at(2))
@@ -59,6 +76,23 @@ def _used_by(node: Node, params: dict[str, Param], index: int | None) -> Iterato
         yield from (replace(param, role="alpha") for param in at(1))
     elif node.kind == "loss":
         yield from (replace(param, role="input") for param in at(1))
+
+
+def _in_product(node: Node, params: dict[str, Param], place: int | None) -> Iterator[Param]:
+    assert node.product
+    weight = params[node.product.weight]
+    layer = Layer(
+        "product",
+        weight=weight.name,
+        weight_shape=weight.shape or (),
+        inputs_first=node.product.inputs_first or node.kind == "deconv",
+        fans=node.product.fans,
+        place=place,
+    )
+    yield weight.placed(weight.role, layer)
+    if node.bias:
+        bias = params[node.bias]
+        yield bias.placed(bias.role if node.kind == "product" else "bias", layer)
 
 
 def _weighted_layer(

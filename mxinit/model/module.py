@@ -17,7 +17,7 @@ from .arrays import as_numpy, classic
 from .base import Model, forget_state
 from .description import Param, role_from_name
 from .graph import Graph
-from .layers import read_layers
+from .layers import measured_graph, read_layers
 from .nodes import from_json, to_json
 from .worker import in_worker
 
@@ -82,7 +82,8 @@ class ModuleModel(Model):
     def described(self) -> tuple[dict[str, Param], Graph]:
         """The parameters with their layers, and the graph that they were read from."""
         params = self.declared()
-        graph = Graph(from_json(json.loads(to_json(self._plain.symbol)), params))
+        outputs = from_json(json.loads(to_json(self._plain.symbol)), params)
+        graph = measured_graph(outputs, params, self.held())
         return read_layers(params, graph, True), graph
 
     def held(self) -> dict[str, NDArray]:

@@ -9,7 +9,7 @@ from typing import Any
 
 Operator = Callable[[list[Any]], list[Any]]
 
-WEIGHTED = ("dense", "conv", "deconv", "embedding", "rnn")
+WEIGHTED = ("dense", "conv", "deconv", "embedding", "rnn", "product")
 
 _OPERATORS = {
     "dense": "FullyConnected",
@@ -25,6 +25,7 @@ _OPERATORS = {
     "scale": "_mul_scalar _div_scalar _npi_multiply_scalar _npi_true_divide_scalar",
     "identity": "Dropout _copy _np_copy Cast amp_cast _copyto",
     "reshape": "Flatten Reshape _np_reshape _npx_reshape squeeze _np_squeeze",
+    "softmax": "softmax SoftmaxActivation",
     "stop": "BlockGrad",
     "loop": "_foreach _while_loop _cond",
     # These compute their own gradient from a label, and ignore the one that they are given.
@@ -34,6 +35,19 @@ _OPERATORS = {
 KINDS = {op: kind for kind, ops in _OPERATORS.items() for op in ops.split()}
 _PLAIN_ACTIVATION = re.compile(r"(?:_np[ix]_)?(relu|sigmoid|tanh|softsign|hard_sigmoid)")
 _ACT_TYPES = {"leaky": "leaky_relu", "rrelu": "leaky_relu", "softrelu": "softplus"}
+
+
+@dataclass(frozen=True)
+class Product:
+    """What running an operator has shown, if it multiplies data with something made of weights."""
+
+    weight: str
+    scale: str | None  # the parameter that the output is proportional to, as g in weight norm
+    data: int  # the positions among the operator's inputs
+    operand: int
+    fans: tuple[float, float] = (1, 1)
+    inputs_first: bool = False
+    is_plain: bool = False  # it is a dense layer in all but name
 
 
 @dataclass(eq=False, repr=False)
@@ -52,6 +66,9 @@ class Node:
     value: Any = None  # of a variable that came from outside the pass
     implicit: bool = False  # a view or a write in place, which no visitor sees
     recorded: bool = True  # by autograd
+    is_training: bool = True
+    product: Product | None = None
+    curve: Any = None  # of an activation
     scope: str = ""  # the name of the block around it
     # A Graph sets these on the products inside a recurrent cell.
     cell: str | None = None
@@ -72,8 +89,23 @@ class Node:
     @property
     def weight(self) -> str | None:
         """The name of a weighted layer's weight; for a fused RNN, of its first one."""
+        if self.product:
+            return self.product.weight
         weights = self.params_at(1) if self.kind in WEIGHTED else []
         return weights[0].name if weights else None
+
+    @property
+    def bias(self) -> str | None:
+        """The name of the bias that a weighted layer's own operator adds."""
+        position = self.product.operand + 1 if self.product else 2
+        biases = self.params_at(position) if self.weight and self.kind != "rnn" else []
+        return biases[0].name if biases else None
+
+    @property
+    def normalizes(self) -> bool:
+        """Whether this undoes the scale of its input. BatchNorm with fixed statistics does not."""
+        fixed = "BatchNorm" in self.op and (self.flag("use_global_stats") or not self.is_training)
+        return self.kind == "norm" and not fixed
 
     @property
     def is_recurrent(self) -> bool:
@@ -81,18 +113,10 @@ class Node:
         return self.kind == "rnn" or self.cell is not None
 
     def _activation(self) -> str | None:
-        """The name of the activation function that this node applies, if it is one."""
+        """MXNet's name for the activation, if this is one. `formulas` finds the others."""
         if self.op in ("Activation", "LeakyReLU"):
             act_type = self.attrs.get("act_type", "leaky")
             return _ACT_TYPES.get(act_type, act_type)
-        if self.op in ("_maximum_scalar", "_npi_maximum_scalar") and self.number("scalar", 1) == 0:
-            return "relu"
-        if self.op in ("clip", "_npi_clip") and self.number("a_min", 1) == 0:
-            return "relu6" if self.number("a_max", 0) == 6 else None
-        if KINDS.get(self.op) == "multiply" and len(self.inputs) == 2:
-            for value, gate in (self.inputs, self.inputs[::-1]):
-                if gate.activation == "sigmoid" and gate.inputs[0].behind("scale") is value:
-                    return "silu"
         plain = _PLAIN_ACTIVATION.fullmatch(self.op)
         return plain[1] if plain else None
 
@@ -112,7 +136,7 @@ class Node:
     def behind(self, *kinds: str) -> Node:
         """This node or, if it is of one of `kinds`, the first one upstream that is not."""
         node = self
-        while node.inputs and KINDS.get(node.op) in kinds:
+        while node.inputs and KINDS.get(node.op) in kinds and not node.activation:
             node = node.inputs[0]
         return node
 

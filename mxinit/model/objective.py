@@ -14,6 +14,7 @@ from mxnet.ndarray import NDArray
 from ..errors import MxinitError, cause
 from .arrays import arrays_in, as_numpy, classic, is_float
 from .batch import Batch
+from .graph import Graph
 from .nodes import Node, evaluate
 from .replica import Replica
 
@@ -32,6 +33,19 @@ class Objective:
 def has_loss_layers(replica: Replica) -> bool:
     """Whether the model ends in an operator such as SoftmaxOutput, and was given its label."""
     return any(node.kind == "loss" for node in replica.graph.outputs)
+
+
+def returns_its_loss(graph: Graph) -> bool:
+    """Whether the model compares its last layer with an input, and returns the result."""
+    after = graph.downstream(graph.heads)
+    made = graph.downstream(node for node in graph.flow if node.weight)
+    reads = (s for node in after for s in node.sources if s not in made and not s.weight)
+    first = graph.outputs[0] if graph.outputs else None
+    if first not in after or len([node for node in graph.flow if node.op == "null"]) < 2:
+        return False
+    linear = ("add", "multiply", "scale", "identity", "reshape")
+    is_rescaled_output = all(node.kind in linear for node in after if node.carries_data)
+    return any(reads) and not is_rescaled_output
 
 
 def objective(replica: Replica, result: Any, batch: Batch, loss: Loss | None) -> Objective:

@@ -27,11 +27,14 @@ from .arrays import (
 )
 from .base import Model
 from .batch import Batch
-from .capture import Capture, Redirect, Visitor, computes_in, just_run
+from .capture import Capture, Redirect, Visitor, just_run
 from .description import ROLE_VALUES, Param, role_from_name
+from .formulas import mark_activations
 from .graph import Graph
 from .interception import intercepted, listening
-from .nodes import Node
+from .nodes import Node, upstream
+from .operators import computes_in
+from .products import mark_product
 
 
 @dataclass(frozen=True)
@@ -173,7 +176,8 @@ class Replica(ABC):
         for name, array in batch.variables.items():
             node = self._variables.setdefault(name, Node("null", name, shape=array.shape))
             array.handle.source = node, 0
-        capture = Capture(self._redirect(), visit, self.ctx, self._first[0] if self._first else ())
+        earlier = self._first[0] if self._first else ()
+        capture = Capture(self._redirect(), visit, self.ctx, self._measure, earlier)
         mx.random.seed(0)
         with _explained(batch), self.ctx, mx.autograd.record(), intercepted(capture):
             result = self._run(batch, capture, own_loss)
@@ -181,11 +185,17 @@ class Replica(ABC):
                 array.wait_to_read()
         if not self._first:
             outputs = [capture.source(array) for array in arrays_in(result)]
-            self._first = capture.calls, self._graph_of(outputs)
+            self._first = capture.calls, self._graph_of(capture.calls, outputs)
         return Pass(result, batch, capture.calls, self.graph)
 
-    def _graph_of(self, outputs: list[tuple[Node, int]]) -> Graph:
-        return Graph([node for node, _ in outputs], [port for _, port in outputs])
+    def _measure(self, node: Node, shapes: list[tuple[int, ...]]) -> None:
+        mark_product(node, self.declared, self._originals.get, shapes)
+
+    def _graph_of(self, calls: list[Node], outputs: list[tuple[Node, int]]) -> Graph:
+        ends = [node for node, _ in outputs]
+        flow = [node for node in upstream([*calls, *ends]) if node.carries_data]
+        mark_activations(flow, ends, self.weights)
+        return Graph(ends, [port for _, port in outputs])
 
     def forward(self, batch: Batch, own_loss: bool, compiled: bool = True) -> Any:
         """One recorded pass as in training: with dropout, and hybridized if `compiled`."""

@@ -18,7 +18,7 @@ from ..schemes.bound import BoundScheme
 from ..schemes.rule import Rule
 from ..schemes.scheme import Scheme
 from .keeping import keep_rules
-from .rescaling import Site, rescale, unit_variance
+from .rescaling import Site, rescale, scale_of, unit_variance
 from .rules import Choice, rules_for, scaled
 from .start import Starter
 from .suggest import suggestion
@@ -72,8 +72,11 @@ def candidates(
 def _lsuv(starter: Starter, rules: list[Rule], seed: int) -> Scheme:
     """Orthogonal weights, each with the gain that gives its layer's output a std of 1."""
     params = starter.params
-    layers = {node.weight for node in starter.graph.flow if node.weight and not node.is_recurrent}
+    layers = {
+        n.weight for n in starter.graph.flow if n.weight == scale_of(n) and not n.is_recurrent
+    }
     names = [name for name in params if name in layers and name not in starter.kept]
+    names = [name for name in names if len(params[name].sizes) > 1]
 
     def scheme(gains: dict[str, float]) -> Scheme:
         choices = {name: Choice(scaled(Orthogonal(), gains.get(name, 1)), "") for name in names}

@@ -39,7 +39,7 @@ def kept_parameters(
         raise MxinitError(f"keep must be a list of path globs such as 'features.*', not {keep!r}")
     for glob in keep:
         rule = Rule(Keep(), path=glob)
-        chosen = [p for p in params.values() if rule.locates(p, 0) and p.role != "constant"]
+        chosen = [p for p in params.values() if rule.locates(p, (0, 0)) and p.role != "constant"]
         if not chosen:
             known = [f"{p.path.rpartition('.')[0]}.*".lstrip(".") for p in params.values()]
             raise MxinitError(f"keep={glob!r} matches no parameter.{nearest(glob, known)}")
@@ -130,20 +130,21 @@ def _has_structure(weight: np.ndarray) -> bool:
     return False
 
 
-def keep_rules(params: dict[str, Param], kept: Collection[str]) -> list[Rule]:
+def keep_rules(params: dict[str, Param], kept: dict[str, str]) -> list[Rule]:
     """Few rules that keep just `kept`: by index, which fits an export too, or else by path."""
     others = [p for name, p in params.items() if name not in kept and p.role != "constant"]
+    why = f"{len(kept)} parameters keep their values ({', '.join(dict.fromkeys(kept.values()))})"
     indices = {_index(params[name]) for name in kept}
     if kept and None not in indices and not indices & set(map(_index, others)):
         first, last = min(indices), max(indices)
         if len(indices) == last - first + 1:
-            return [Rule(Keep(), index=first if first == last else [first, last + 1])]
+            return [Rule(Keep(), index=first if first == last else [first, last + 1], why=why)]
     taken = [path.lower() for param in others for path in param.paths or [param.name]]
     globs: list[str] = []
     for param in (param for name, param in params.items() if name in kept):
         if not any(fnmatchcase(param.path, glob) for glob in globs):
             globs.append(_widest_glob(param.path, taken))
-    return [Rule(Keep(), path=glob) for glob in globs]
+    return [Rule(Keep(), path=glob, why=why * (glob is globs[0])) for glob in globs]
 
 
 def _index(param: Param) -> Any:

@@ -73,17 +73,24 @@ def _with_present_weights(node: Node, inputs: list[NDArray], replica: Replica) -
     ]
 
 
+def scale_of(node: Node) -> str | None:
+    """The parameter that a layer's output is proportional to."""
+    return node.product.scale if node.product else node.weight
+
+
 def unit_variance(site: Site, kept: Collection[str]) -> tuple[str, dict[str, float]]:
     """The factor s such that s * product + bias has variance 1, or why there is none.
 
     This is LSUV (Mishkin and Matas 2016), solved and not iterated.
     """
     node, output, product = site.node, site.output, site.output
-    weight, biases = node.weight or "", [param.name for param in node.params_at(2)]
+    weight, biases = scale_of(node) or "", [node.bias] if node.bias else []
     if not np.isfinite(output).all():
         return "not finite", {}
-    if biases and as_numpy(site.inputs[2]).any():
-        unbiased = site.run([*site.inputs[:2], classic(site.inputs[2]).zeros_like()])
+    if not weight:
+        return "normalized: its output ignores the scale of its weight", {}
+    if biases and as_numpy(site.inputs[-1]).any():
+        unbiased = site.run([*site.inputs[:-1], classic(site.inputs[-1]).zeros_like()])
         product = as_numpy(unbiased[0]).astype(np.float64)
     bias = output - product
     if not product.var():

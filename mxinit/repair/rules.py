@@ -30,7 +30,11 @@ def rounded(value: float, digits: int = 3) -> float:
 def scaled(init: Initializer, factor: float) -> Initializer:
     """`init` with `factor` times its gain."""
     arguments = arguments_of(init)
+    if "init" in arguments:
+        return type(init)(**{**arguments, "init": scaled(arguments["init"], factor)})
     key = next(key for key in ("gain", "sigma", "value") if key in arguments)
+    if factor == 1:
+        return init
     return type(init)(**{**arguments, key: rounded(gain_value(arguments[key]) * factor)})
 
 
@@ -40,55 +44,61 @@ def rules_for(params: dict[str, Param], choices: dict[str, Choice]) -> list[Rule
     for param in params.values():
         alike[_place(param)].append(param)
     rules = []
-    by_position: dict[tuple[str, str], dict[int, Choice]] = defaultdict(dict)
+    by_position: dict[tuple[bool, str], dict[int, Choice]] = defaultdict(dict)
     for name, choice in choices.items():
-        place = _place(params[name])
+        param, place = params[name], _place(params[name])
         if place and all(choices.get(other.name) == choice for other in alike[place]):
             by_position[place[:2]][place[2]] = choice
         else:
-            param = params[name]
-            role = None if param.role == "weight" else param.role
-            rules.append(Rule(choice.init, path=escape(param.path), role=role, why=choice.why))
-    for (selector, role), chosen in by_position.items():
-        existing = {place[2] for place in alike if place and place[:2] == (selector, role)}
-        rules += _by_position(chosen, selector, None if role == "weight" else role, existing)
+            role, why = None if param.role == "weight" else param.role, _said([param], choice)
+            rules.append(Rule(choice.init, path=escape(param.path), role=role, why=why))
+    for (is_product, kind), chosen in by_position.items():
+        existing = {
+            p[2]: group[0] for p, group in alike.items() if p and p[:2] == (is_product, kind)
+        }
+        for run, choice in _spans(chosen, set(existing)):
+            rules.append(
+                Rule(
+                    choice.init,
+                    layer="product" if is_product else None,
+                    role=None if kind == "weight" else kind,
+                    index=[run.start, run.stop] if len(run) > 1 else run.start,
+                    step=run.step if run.step > 1 else None,
+                    why=_said([existing[i] for i in run if chosen.get(i) == choice], choice),
+                )
+            )
     return rules
 
 
-def _place(param: Param) -> tuple[str, str, int] | None:
-    if param.layer and param.layer.index is not None:
-        return "index", param.role, param.layer.index
-    return None
+def _said(params: list[Param], choice: Choice) -> str:
+    first, last = params[0].path, params[-1].path
+    covered = f"{len(params)} layers, {first} to {last}" if len(params) > 1 else first
+    return f"{covered}: {choice.why}" if choice.why else ""
 
 
-def _by_position(
-    chosen: dict[int, Choice], selector: str, role: str | None, existing: set[int]
-) -> list[Rule]:
+def _place(param: Param) -> tuple[bool, str, int] | None:
+    if not param.layer:
+        return None
+    is_product = param.layer.kind == "product"
+    position = param.layer.place if is_product else param.layer.index
+    return None if position is None else (is_product, param.role, position)
+
+
+def _spans(chosen: dict[int, Choice], existing: set[int]) -> list[tuple[range, Choice]]:
     """If every position in its span has a choice, the commonest comes last and takes the rest."""
     groups = defaultdict(list)
     for position in sorted(chosen):
         groups[chosen[position]].append(position)
     rest = max(groups, key=lambda choice: len(groups[choice]))
     span = range(groups[rest][0], groups[rest][-1] + 1)
+    takes_the_rest = existing.intersection(span) <= chosen.keys()
     runs = [
         (run, choice)
         for choice, positions in groups.items()
-        if choice != rest or not existing.intersection(span) <= chosen.keys()
+        if choice != rest or not takes_the_rest
         for run in _runs(positions)
     ]
-    runs.sort(key=lambda pair: pair[0].start)
-    if all(choice != rest for _, choice in runs):
-        runs.append((span, rest))
-    return [
-        Rule(
-            choice.init,
-            role=role,
-            step=run.step if run.step > 1 else None,
-            why=choice.why,
-            **{selector: [run.start, run.stop] if len(run) > 1 else run.start},
-        )
-        for run, choice in runs
-    ]
+    return sorted(runs, key=lambda pair: pair[0].start) + [(span, rest)] * takes_the_rest
 
 
 def _runs(positions: list[int]) -> Iterator[range]:

@@ -9,7 +9,7 @@ from mxnet.ndarray import NDArray
 
 from ..model import Replica
 from ..model.batch import Batch
-from ..model.objective import Loss
+from ..model.objective import Loss, returns_its_loss
 from ..schemes.initialize import draw
 from ..schemes.resolver import Resolver
 from .keeping import kept_parameters
@@ -23,6 +23,7 @@ class Starter:
         self.replica, self.batch, self.loss = replica, batch, loss
         self.graph = replica.run(batch, own_loss=loss is None).graph
         self.params, exported = replica.describe(batch)
+        self.is_own_loss = loss is None and returns_its_loss(self.graph)
         self.kept = kept_parameters(replica.model, self.params, exported, keep)
         self.held = replica.model.values()
         self._constants = {  # no initializer can give one that was not loaded

@@ -20,7 +20,7 @@ from .scheme import Scheme
 
 __all__ = ["KerasDefault", "PyTorchDefault", "keras", "pytorch"]
 
-_LINEAR = ("dense", "conv", "deconv", "rnn")
+_LINEAR = ("dense", "conv", "deconv", "rnn", "product")
 _RECURRENT = Orthogonal(per_gate=False)
 _NORM_RULES = (Rule(Constant(1), role="gamma"), Rule(Constant(0), role="beta"))
 
@@ -46,6 +46,8 @@ def keras() -> Scheme:
 
 def _stored_fans(param: Param, shape: tuple[int, ...]) -> tuple[float, float]:
     """Fans as PyTorch and Keras read them off a weight: blind to strides and to transposition."""
+    if param.layer and param.layer.kind == "product" and len(shape) == 2:
+        return shape_fans(shape[::-1] if param.layer.inputs_first else shape)
     if param.layer and param.layer.channels_last:
         shape = (shape[0], shape[-1], *shape[1:-1])
     if param.layer and param.layer.kind == "dense" and param.layer.inputs_first:

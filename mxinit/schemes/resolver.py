@@ -70,9 +70,10 @@ class Resolver:
         self._own_by_text: dict[str, mx.init.Initializer] = {}
         self.init, self.params, self._scale = init, params, scale
         self._pieces = {p.name: p for param in params.values() for p in param.parts or [param]}
-        indices = (p.layer.index for p in self._pieces.values() if p.layer)
-        self.depth = max((index for index in indices if index is not None), default=-1) + 1
-        self.is_ordered = self.depth > 0
+        layers = [p.layer for p in self._pieces.values() if p.layer]
+        indices, places = {layer.index for layer in layers}, {layer.place for layer in layers}
+        self.depth = _count(indices), _count(places)
+        self.is_ordered = any(self.depth)
 
     def assignments(self, name: str) -> list[Assignment]:
         """One entry, or one for each part of a fused RNN's vector."""
@@ -147,6 +148,10 @@ class Resolver:
                 _require_match(label, rule, pieces, self.depth)
 
 
+def _count(positions: set[int | None]) -> int:
+    return max((position for position in positions if position is not None), default=-1) + 1
+
+
 def _ours(init: mx.init.Initializer | None) -> Initializer | None:
     return init if isinstance(init, Initializer) else None
 
@@ -160,11 +165,11 @@ def _has_own_idea(init: mx.init.Initializer | None, param: Param) -> bool:
     return not _ours(init) or getattr(type(init), method) is not getattr(Initializer, method)
 
 
-def _require_match(label: str, rule: Rule, params: list[Param], depth: int) -> None:
+def _require_match(label: str, rule: Rule, params: list[Param], depth: tuple[int, int]) -> None:
     if any(rule.matches(param, depth) for param in params):
         return
     roles = sorted({param.role for param in params if rule.locates(param, depth)})
-    if rule.index is not None and not depth:
+    if rule.index is not None and not any(depth):
         hint = " The order of this model's layers is not known: pass a batch of data."
     elif roles:
         hint = f" It selects only parameters with the role {' or '.join(roles)}."
@@ -175,5 +180,6 @@ def _require_match(label: str, rule: Rule, params: list[Param], depth: int) -> N
             known = [f"{text[: i + 1]}*" for text in known for i, c in enumerate(text) if c == "."]
         hint = nearest(glob, dict.fromkeys(known)) or f" The model has {', '.join(known[:3])}, ..."
     else:
-        hint = f" The model has {depth} weighted layers."
+        hint = f" The model has {depth[0]} weighted layers"
+        hint += f", and {depth[1]} that need layer='product'." if depth[1] else "."
     raise MxinitError(f"{label} matches no parameter.{hint}")

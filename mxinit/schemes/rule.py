@@ -27,7 +27,8 @@ class Rule:
     """Give `init` to the parameters for which all the given selectors hold.
 
     `name` and `path` are globs. `index` is a position among the weighted layers, or
-    `[start, stop]` with an optional `step`. Without a `role` a rule is for weights, unless its
+    `[start, stop]` with an optional `step`; with `layer="product"` it counts the products alone.
+    Without a `role` a rule is for weights, unless its
     glob ends in another role.
 
     >>> Rule("mxinit.kaiming", layer="conv").selectors
@@ -74,8 +75,8 @@ class Rule:
         given = {key: getattr(self, key) for key in _SELECTORS if getattr(self, key) is not None}
         return {key: list(v) if isinstance(v, tuple) else v for key, v in given.items()}
 
-    def matches(self, param: Param, depth: int) -> bool:
-        """Whether this rule is for `param`, in a model with `depth` weighted layers."""
+    def matches(self, param: Param, depth: tuple[int, int]) -> bool:
+        """Whether this rule is for `param`. `depth` counts the model's layers and products."""
         return self._has_role(param.role) and self.locates(param, depth)
 
     @property
@@ -87,10 +88,13 @@ class Rule:
         """Whether all the selectors but the position hold."""
         return self._has_role(param.role) and self._fits(param)
 
-    def locates(self, param: Param, depth: int) -> bool:
+    def locates(self, param: Param, depth: tuple[int, int]) -> bool:
         """Whether all the selectors but the role hold."""
-        if self.index is not None and not (param.layer and param.layer.index in self._span(depth)):
-            return False
+        if self.index is not None:
+            layer, by_product = param.layer, self.layer == "product"
+            position = layer and (layer.place if by_product else layer.index)
+            if position not in self._span(depth[by_product]):
+                return False
         return self._fits(param)
 
     def _fits(self, param: Param) -> bool:

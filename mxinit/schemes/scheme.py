@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import reprlib
+import textwrap
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,6 +27,8 @@ class Scheme(RuleSet):
     ["mxinit.scheme", {"default": ["mxinit.lecun", {"rnd_type": "gaussian"}], "rules": [
       {"role": "gamma", "init": ["mxinit.constant", {"value": 0.0}]}]}]
     """
+
+    notes: tuple[str, ...] = ()
 
     def __init__(self, rules: Sequence[Rule | dict[str, Any]] = (), default: Any = None) -> None:
         if not isinstance(rules, (list, tuple)):
@@ -54,8 +57,20 @@ class Scheme(RuleSet):
         return f'["{self.registered_name}", {{"default": {default}, "rules": [{rules}]}}]'
 
     def __repr__(self) -> str:
-        rules = "".join(f"\n    {rule!r}," for rule in self.rules) + "\n" * bool(self.rules)
+        lines = [line for rule in self.rules for line in (*_comment(rule.why), f"{rule!r},")]
+        lines += [line for note in self.notes for line in _comment(note)]
+        rules = "".join(f"\n    {line}" for line in lines) + "\n" * bool(lines)
         return f"Scheme([{rules}], default={source_of(self.default)})"
+
+    def with_notes(self, notes: Sequence[str]) -> Scheme:
+        """The same scheme, printed with remarks. They are no part of its config."""
+        noted = Scheme(self.rules, self.default)
+        noted.__dict__["notes"] = tuple(notes)
+        return noted
+
+
+def _comment(text: str) -> list[str]:
+    return [f"# {line}" for line in textwrap.wrap(" ".join(text.split()), 90)]
 
 
 def _as_rule(number: int, rule: Any) -> Rule:

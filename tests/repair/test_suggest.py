@@ -47,7 +47,7 @@ def deep(activation, depth=40):
         (lambda: deep(nn.ELU), "Orthogonal"),
         (lambda: deep(nn.SELU), "Orthogonal"),
         (lambda: deep(lambda: nn.HybridLambda("relu")), "Mirrored"),
-        (lambda: deep(lambda: nn.HybridLambda(lambda F, x: F.sin(x) / 3)), "Kaiming"),
+        (lambda: deep(lambda: nn.HybridLambda(lambda F, x: F.sin(x) / 3)), "Orthogonal"),
         (lambda: nets.Reuse(rounds=30), "Mirrored"),
     ],
 )
