@@ -1,7 +1,7 @@
 """Run initialize, record, diagnose and suggest over other people's models.
 
-Arguments select models by a part of their name. Exits with 1 if a call fails, or if a model is
-flagged under its suggestion.
+Arguments select models by a part of their name. Exits with 1 if a call fails, if a model is
+flagged under its suggestion, or if one of a library trains worse from it than from its own start.
 """
 
 import sys
@@ -12,11 +12,11 @@ from functools import partial
 import mxinit
 
 import mxnet as mx
-import numpy as np
-from gluonts.dataset.common import ListDataset
-from gluonts.mx import SimpleFeedForwardEstimator, Trainer
 from mxnet.gluon.model_zoo import vision
 
+from benchmarks import libraries
+
+LEVEL = 0.03  # losses closer than this, in nats, differ by the noise between seeds
 ZOO = [
     *("alexnet", "densenet121", "inceptionv3", "mobilenet1.0", "mobilenetv2_1.0"),
     *("resnet18_v1", "resnet50_v1", "resnet152_v1", "resnet18_v2", "resnet50_v2"),
@@ -48,25 +48,6 @@ def models():
         yield name, partial(get_model, name, pretrained_base=False), partial(images, side, 2)
 
 
-def gluonts_with_a_config():
-    """GluonTS builds its net itself, and takes nothing but `init=`."""
-    series = [np.sin(np.arange(200) / 4 + shift) + 2 for shift in range(20)]
-    data = ListDataset([{"start": "2020-01-01", "target": values} for values in series], "H")
-    rules = [mxinit.Rule(mxinit.Orthogonal(2), index=0), mxinit.Rule("zeros", index=-1)]
-    config = mxinit.Scheme(rules, mxinit.Kaiming()).dumps()
-    for rate in (1e-9, 1e-2):
-        trainer = Trainer(init=config, epochs=2, num_batches_per_epoch=50, learning_rate=rate)
-        estimator = SimpleFeedForwardEstimator(8, trainer=trainer, sampling=False)
-        trained = estimator.train_model(data)
-        forecast = next(iter(trained.predictor.predict(data))).mean
-        error = np.abs(forecast - np.sin(np.arange(200, 208) / 4) - 2).mean()
-        if rate < 1e-6:
-            first = trained.trained_net.mlp[0].weight.data().asnumpy()
-            np.testing.assert_allclose(np.linalg.svd(first, compute_uv=False), 2, rtol=1e-3)
-    print(f"\nGluonTS with Trainer(init=config): the forecast is off by {error:.2f} of 1")
-    return error < 0.2
-
-
 def verdict(model, x):
     findings = mxinit.diagnose(model, x).findings
     return ", ".join(f"{found.severity}: {found.kind}" for found in findings) or "healthy"
@@ -78,7 +59,7 @@ def main():
         "| Model | Layers recorded | Under Kaiming | Rules | As suggested |\n|---|---|---|---|---|"
     )
     for name, make, data in models():
-        if sys.argv[1:] and not any(wanted in name for wanted in sys.argv[1:]):
+        if not is_wanted(name):
             continue
         mx.random.seed(0)
         try:
@@ -95,7 +76,23 @@ def main():
             print(f"| {name} | failed |", flush=True)
             traceback.print_exc()
             failed = True
-    return int(failed or not gluonts_with_a_config())
+    return int(failed or not trains_the_libraries())
+
+
+def trains_the_libraries():
+    passed = True
+    print("\n| Model | Loss from its own initializer | From suggest |\n|---|---|---|")
+    for name in filter(is_wanted, libraries.MODELS):
+        own, suggested = libraries.judge(name)
+        print(f"| {name} | {own:.3f} | {suggested:.3f} |", flush=True)
+        passed &= suggested < own + LEVEL
+    error = libraries.forecast_error_with_a_config()
+    print(f"\nGluonTS with Trainer(init=config): a wave of height 1 is missed by {error:.2f}")
+    return passed and error < 0.2
+
+
+def is_wanted(name):
+    return not sys.argv[1:] or any(wanted in name for wanted in sys.argv[1:])
 
 
 if __name__ == "__main__":

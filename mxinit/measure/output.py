@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 from typing import Any
 
 import mxnet as mx
@@ -95,6 +96,12 @@ class Tail:
         shared, value = self._descend({name: np.full(1, 1e-3) for name in names}, {})
         if not per_unit:
             return shared, value
+        for name in names:  # back from where the loss is flat, and no gradient would reach it
+            while abs(shared[name][0]) > 1:
+                nearer = {**shared, name: shared[name] / 2}
+                if self.loss(self.spread_out(nearer)) > value + abs(value) / 100:
+                    break
+                shared = nearer
         start, pulls = dict(shared), {}
         for name, table in self._by_unit(self.slope(self.spread_out(shared))[1]).items():
             pull, noise = table.sum(axis=1), table.var(axis=1).sum() * table.shape[1]
@@ -142,20 +149,23 @@ class Tail:
         value, best = min(seen, key=lambda pair: pair[0], default=(math.inf, origin))
         return dict(zip(start, np.split(best, ends))), value
 
-    def free_descent(self, start: Values, by_sign: bool = False) -> tuple[Values | None, float]:
-        """Move every output on its own, down its gradient. Returns the step and the least loss.
+    def free_descent(
+        self, start: Values, moved: Collection[Node], by_sign: bool = False
+    ) -> tuple[Values | None, float]:
+        """Move each value of the `moved` outputs down its gradient. Returns the step and the least loss.
 
         The step is None if the loss never turns up again, as with classes. For a regression it
         leads to the targets.
         """
         lowest, slopes = self.slope(start)
+        slopes = {node: slopes[node] for node in moved}
         size = math.sqrt(np.mean([np.mean(slope**2) for slope in slopes.values()]))
         if not 0 < size < math.inf:
             return None, lowest
         way = {n: -np.sign(slope) if by_sign else -slope / size for n, slope in slopes.items()}
 
         def at(power: float) -> float:
-            return self.loss({node: start[node] + 2.0**power * way[node] for node in way})
+            return self.loss({**start, **{n: start[n] + 2.0**power * way[n] for n in way}})
 
         best, losses = 0.0, {0.0: at(0), 2.0: at(2)}
         stride = 2 if losses[2] < losses[0] < lowest else -2

@@ -99,6 +99,7 @@ class Layer:
     gates: int = 1
     hidden: int = 0  # a recurrent layer's units
     fans: tuple[float, float] | None = None  # of a product, as measured
+    made_as: str | None = None  # the kind of the block whose weight a product reads
     place: int | None = None  # of a product among the products; it has no `index`
 
 

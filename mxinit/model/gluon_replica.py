@@ -115,18 +115,23 @@ class GluonReplica(Replica):
             for name, p in params.items()
         }
         graph = graph if not outputs else measured_graph(outputs, params, self._originals)
-        described = read_layers(params, graph, ordered=True) if graph else params
+        described = read_layers(params, graph, ordered=True) if graph else dict(params)
         if earlier and not batch:
             described = {name: _recalled(described[name], seen) for name, seen in earlier.items()}
-        if any(p.layer is None and p.role == "weight" for p in described.values()):
+        if any(p.role == "weight" and (not p.layer or p.layer.fans) for p in described.values()):
             # Layers that the pass did not reach still have a kind, though no index.
             with intercepted(self._redirect()):
                 pieces = graph_pieces(self._symbolic_copy, params)
             for name, param in read_layers(
                 params, measured_graph(pieces, params, self._originals), False
             ).items():
-                if param.layer and not described[name].layer:
-                    described = {**described, name: param}
+                layer = described[name].layer
+                if param.layer and not layer:
+                    described[name] = param
+                elif param.layer and layer and layer.fans:  # stored rules select it by that kind
+                    described[name] = replace(
+                        described[name], layer=replace(layer, made_as=param.layer.kind)
+                    )
         if batch:
             _seen[source] = {name: replace(p, own_init=None) for name, p in described.items()}
         return described, graph or Graph([])

@@ -36,7 +36,9 @@ class Graph:
         origins: dict[Node, int] = {}
         found = {}
         for position, node in enumerate(self.flow):
-            layers[node] = (node.kind in WEIGHTED and not node.cell) << position
+            layers[node] = (
+                node.kind in WEIGHTED and not node.cell and node.kind != "embedding"
+            ) << position
             origins[node] = (node.op == "null") << position
             for source in node.sources:
                 layers[node] |= layers[source]

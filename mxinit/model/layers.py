@@ -89,7 +89,8 @@ def _in_product(node: Node, params: dict[str, Param], place: int | None) -> Iter
         fans=node.product.fans,
         place=place,
     )
-    yield weight.placed(weight.role, layer)
+    for name in (weight.name, *node.product.parts):
+        yield params[name].placed(params[name].role, layer)
     if node.bias:
         bias = params[node.bias]
         yield bias.placed(bias.role if node.kind == "product" else "bias", layer)

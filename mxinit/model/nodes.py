@@ -45,6 +45,7 @@ class Product:
     scale: str | None  # the parameter that the output is proportional to, as g in weight norm
     data: int  # the positions among the operator's inputs
     operand: int
+    parts: tuple[str, ...] = ()  # more weights in the same operand, as attention packs its three
     fans: tuple[float, float] = (1, 1)
     inputs_first: bool = False
     is_plain: bool = False  # it is a dense layer in all but name

@@ -78,8 +78,11 @@ class _Experiment:
     def measure(self, shapes: list[tuple[int, ...]] | None) -> Product | None:
         node, operand, name = self._node, self._operand(), self._weight.name
         data = next(place for place, source in enumerate(node.inputs) if source.carries_data)
-        doubled = (p.name for p in self._factors if self._doubles(p.name, operand))
+        doubled = (p.name for p in self._factors if self._doubles([p.name], operand))
         made = Product(name, next(doubled, None), data, self._position)
+        matrices = [p.name for p in self._factors if len(p.sizes) > 1]
+        if not made.scale and len(matrices) > 1 and self._doubles(matrices, operand):
+            made = replace(made, scale=name, parts=tuple(n for n in matrices if n != name))
         density = float(np.mean(operand != 0)) or 1
         if "Convolution" in node.op or "Deconvolution" in node.op:  # their fans are in the shape
             fan_in, fan_out = _convolution_fans(node, operand.shape)
@@ -96,7 +99,12 @@ class _Experiment:
             if fan_in == 1 and counts.shape == guess[data]:  # it scales each value on its own
                 return None
             fan_out = fan_in * counts.size / math.prod(guess[data])
-            plain = made.scale == name and len(self._weight.sizes) == 2 and density == 1
+            plain = (
+                made.scale == name
+                and not made.parts
+                and len(self._weight.sizes) == 2
+                and density == 1
+            )
             plain = plain and np.array_equal(
                 np.sort(operand, None), np.sort(self._values[name], None)
             )
@@ -108,8 +116,9 @@ class _Experiment:
             )
         return None
 
-    def _doubles(self, name: str, operand: np.ndarray) -> bool:
-        return np.allclose(self._operand(**{name: 2 * self._values[name]}), 2 * operand, rtol=1e-2)
+    def _doubles(self, names: list[str], operand: np.ndarray) -> bool:
+        changed = self._operand(**{name: 2 * self._values[name] for name in names})
+        return np.allclose(changed, 2 * operand, rtol=1e-2)
 
     def _apply(
         self, shapes: list[tuple[int, ...]], data: int, value: float, operand: np.ndarray

@@ -46,14 +46,16 @@ class Draft:
 
     def choose(self, name: str, init: Any, why: str) -> None:
         """Give a parameter an initializer, unless it is kept."""
-        if name not in self.starter.kept:
-            self.choices[name] = Choice(init, why)
+        product = self.calls[name][0].product if name in self.calls else None
+        for part in (name, *(product.parts if product else ())):
+            if part not in self.starter.kept and self.params[part].role != "constant":
+                self.choices[part] = Choice(init, why)
 
     def scale(self, name: str, factor: float, why: str) -> None:
         """Multiply the initializer that a parameter has been given, and add to the reason."""
         if name in self.choices:
             choice = self.choices[name]
-            self.choices[name] = Choice(scaled(choice.init, factor), f"{choice.why}; {why}")
+            self.choose(name, scaled(choice.init, factor), f"{choice.why}; {why}")
 
     def activation_before(self, layer: Node) -> Node | None:
         """The activation whose output a layer reads."""

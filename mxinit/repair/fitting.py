@@ -169,8 +169,9 @@ def fit_to_task(draft: Draft) -> None:
     constants, least = tail.best_constant()
     if not math.isfinite(least):
         raise MxinitError("the loss is NaN or infinite for a constant output: check the labels")
-    step = tail.free_descent(tail.spread_out(constants))[0]
     for node in {node.weight: node for node in tail.now}.values():
+        step, lowest = tail.free_descent(tail.spread_out(constants), [node])
+        step = step if lowest < least - abs(least) / 10 else None
         spread = (root_mean_square(step[node]) if step else 1) or 1
         prior = node.bias and node.bias in draft.settled
         offset = as_numpy(starter.replica.weights[node.bias or ""]).mean() if prior else 0

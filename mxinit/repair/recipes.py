@@ -14,6 +14,7 @@ from ..initializers.distributions import Normal
 from ..initializers.layer_specific import LSTMBias
 from ..initializers.orthogonal import Orthogonal
 from ..initializers.variance import Kaiming
+from ..model.arrays import standard_deviation
 from ..model.description import ROLE_VALUES, Param
 from ..model.nodes import KINDS, Node, upstream
 from ..schemes.rule import Rule
@@ -89,39 +90,51 @@ def gains(draft: Draft) -> None:
 
 
 def embeddings(draft: Draft) -> None:
-    """Give embeddings, and the tables that are added to them, the same scale."""
-    sizes: dict[Node, float] = {}
-    for name, (layer, *others) in draft.calls.items():
-        if layer.kind == "embedding":
-            factor = _factor_after(draft, layer)
-            sigma, why = 1 / factor, "the rows have unit scale where they are used"
-            if any(other.kind != "embedding" for other in others):
-                sigma, why = draft.params[name].sizes[1] ** -0.5, "it is the output layer too"
-            if name in draft.starter.kept:
-                sigma = float(draft.starter.held[name].asnumpy().std())
-            elif name not in draft.settled:
-                draft.choose(name, Normal(rounded(sigma)), why)
-            sizes[layer] = sigma * factor
+    """Give an embedding, and all that is added to it, the same scale where they meet."""
+    layers = [calls[0] for calls in draft.calls.values() if calls[0].kind == "embedding"]
+    sizes: dict[Node, float] = {}  # of a sum, if one of its terms is not free to be 1
+    for layer in layers:
+        name = layer.weight or ""
+        if name in draft.starter.kept:
+            sigma = standard_deviation(draft.starter.held[name])
+        elif any(call.kind != "embedding" for call in draft.calls[name]):
+            sigma = draft.params[name].sizes[1] ** -0.5
+            draft.choose(name, Normal(rounded(sigma)), "it is the output layer too")
+        else:
+            continue
+        sizes[_sum_of(draft, layer)] = sigma * _factor_after(draft, layer) or 1
+    why = "the same scale as the rest of the embedding"
+    for layer in layers:
+        if layer.weight and layer.weight not in {*draft.choices, *draft.settled}:
+            sigma = sizes.get(_sum_of(draft, layer), 1) / _factor_after(draft, layer)
+            draft.choose(layer.weight, Normal(rounded(sigma)), "unit scale" if sigma == 1 else why)
     for node in draft.graph.flow:
-        if not node.weight and node.kind != "norm" and not sizes.keys().isdisjoint(node.sources):
-            sizes[node] = max(sizes.get(source, 0) for source in node.sources)
-        if KINDS.get(node.op) == "add" and len(node.sources) < len(node.inputs):
-            _table(draft, node, sizes.get(node, 1))
+        for table in _tables_added_by(draft, node) if KINDS.get(node.op) == "add" else ():
+            draft.choose(table, Normal(rounded(sizes.get(_sum_of(draft, node), 1))), why)
 
 
-def _table(draft: Draft, node: Node, size: float) -> None:
-    for source in upstream(node.inputs, node.sources):
-        param = draft.params[source.name] if source.is_param else None
-        is_table = sum(length > 1 for length in source.shape) > 1
-        if (
-            param
-            and is_table
-            and param.role == "weight"
-            and param.trainable
-            and param.name not in {*draft.calls, *draft.settled}
+def _sum_of(draft: Draft, node: Node) -> Node:
+    """The last node of the sum that `node` is a term of."""
+    while True:
+        users = [user for user in draft.graph.users[node] if "_like" not in user.op]
+        joins = len(users) == 1 and users[0] not in draft.graph.branches
+        if not joins or users[0].kind not in (
+            "add",
+            "custom",
+            "scale",
+            "identity",
+            "reshape",
+            "other",
         ):
-            why = "this table is added to the signal, so it gets the same scale"
-            draft.choose(param.name, Normal(rounded(size)), why)
+            return node
+        node = users[0]
+
+
+def _tables_added_by(draft: Draft, add: Node) -> list[str]:
+    found = (n for n in upstream(add.inputs, add.sources) if n.is_param)
+    tables = (draft.params[n.name] for n in found if sum(size > 1 for size in n.shape) > 1)
+    taken = {*draft.calls, *draft.settled}
+    return [p.name for p in tables if p.role == "weight" and p.trainable and p.name not in taken]
 
 
 def _factor_after(draft: Draft, node: Node) -> float:

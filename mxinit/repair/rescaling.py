@@ -52,6 +52,8 @@ def rescale(
         elif name:
             before = as_numpy(outputs[0]).astype(np.float64)
             factors = decide(Site(node, inputs, before, run))
+            if name in factors and node.product:
+                factors.update(dict.fromkeys(node.product.parts, factors[name]))
             if factors:
                 for param, factor in factors.items():
                     with mx.autograd.pause():

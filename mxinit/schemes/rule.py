@@ -98,7 +98,9 @@ class Rule:
         return self._fits(param)
 
     def _fits(self, param: Param) -> bool:
-        if self.layer and not (param.layer and param.layer.kind == self.layer):
+        if self.layer and not (
+            param.layer and self.layer in (param.layer.kind, param.layer.made_as)
+        ):
             return False
         return all(
             glob is None or any(fnmatchcase(text.lower(), glob.lower()) for text in texts)
