@@ -22,20 +22,28 @@ BUDGET, NEW_SEED = 1500, 1
 XAVIER = mxinit.Xavier().dumps()
 
 
-def compared(name):
-    """The choice, and its time over that of as many plain hybridized steps."""
-    work, start = WORKLOADS[name], time.perf_counter()
+def race(name):
+    work = WORKLOADS[name]
     settings = {"optimizer": work.optimizer, "optimizer_params": OPTIMIZERS[work.optimizer]}
-    result = mxinit.compare(work.make(), work.batches(), loss=work.loss, steps=BUDGET, **settings)
+    return mxinit.compare(work.make(), work.batches(), loss=work.loss, steps=BUDGET, **settings)
+
+
+def choice(name):
+    best = race(name).best
+    return best.name, best.init.dumps(), best.rate
+
+
+def slowdown(name):
+    """The time of `compare` over that of as many plain hybridized steps."""
+    work, start = WORKLOADS[name], time.perf_counter()
+    result = race(name)
     took = time.perf_counter() - start
     step = work.stepper(work.started(result.best.init), result.best.rate / 10)[0]
-    batches = list(itertools.islice(work.batches(), 120))
-    for number, batch in enumerate(batches):
+    for number, batch in enumerate(list(itertools.islice(work.batches(), 220))):
         start = time.perf_counter() if number == 20 else start
         step(*batch)
     mx.nd.waitall()
-    plain = (time.perf_counter() - start) / 100 * result.steps
-    return result.best.name, result.best.init.dumps(), result.best.rate, took / plain
+    return took / ((time.perf_counter() - start) / 200 * result.steps)
 
 
 def range_test(name):
@@ -57,7 +65,7 @@ def range_test(name):
 def judge(name):
     starts = [suggestion(name), *rivals(name).values()]
     best = min(min(grid(name, start).values()) for start in starts)
-    winner, config, rate, slowdown = saved(["compare", name, starts[0]], lambda: compared(name))
+    winner, config, rate = saved(["compare", name, starts[0]], lambda: choice(name))
     picks = [(XAVIER, USUAL_RATES[WORKLOADS[name].optimizer])]
     picks += [(XAVIER, found) for found in saved(["range test", name], lambda: range_test(name))]
     scores = [
@@ -67,21 +75,23 @@ def judge(name):
     # It has diverged if it ends having lost half of what it had gained after 300 steps.
     halfway = (WORKLOADS[name].constant_loss() + np.mean(curve[STEPS - 50 : STEPS])) / 2
     diverged = len(curve) < 5 * STEPS or not np.mean(curve[-100:]) < halfway
-    return [name, winner, rate, *scores, diverged, slowdown]
+    return [name, winner, rate, *scores, diverged]
 
 
 def main():
     names = outcomes.chosen_workloads(__doc__)
     rows = dict(zip(names, outcomes.on_each_core(judge, names)))
     picks = ["compare", "Xavier, usual rate", "range test, steepest", "range test, minimum / 10"]
-    header = ["Workload", "Start", "Rate", *picks, "Diverges", "Time"]
+    header = ["Workload", "Start", "Rate", *picks, "Diverges"]
     print(tabulate(rows.values(), header, "github", floatfmt=["", "", "g", *[".2f"] * 6]))
     for label, group in outcomes.groups(names).items():
-        *scores, diverged, slowdown = np.array([rows[name][3:] for name in group], float).T
-        print(f"\n{label}: {diverged.sum():.0f} of {len(group)} diverge;", end=" ")
-        print(f"time {np.median(slowdown):.2f} in the median, {slowdown.max():.2f} at most")
+        *scores, diverged = np.array([rows[name][3:] for name in group], float).T
+        print(f"\n{label}: {diverged.sum():.0f} of {len(group)} diverge")
         for pick, column in zip(picks, scores):
             print(f"  {pick}: mean {column.mean():.2f}, worst {column.min():.2f}")
+    times = [slowdown(name) for name in outcomes.groups(names).get("set aside", ())]  # one by one
+    if times:
+        print(f"  time: {np.median(times):.2f} in the median, {max(times):.2f} at most")
 
 
 if __name__ == "__main__":

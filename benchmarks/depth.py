@@ -26,7 +26,7 @@ NETS = {
 }
 DEEP = {name: on_digits("plain", make) for name, make in NETS.items()}
 DEEP.update({f"post-norm, {depth} layers": transformer(depth, False) for depth in (4, 48)})
-RATES = {"sgd": (1e-5, 1e-4, 1e-3), "adam": (1e-3, 3e-3)}
+RATES = {"sgd": (3e-5, 1e-4, 1e-3), "adam": (1e-3, 3e-3)}
 STARTS = {"Xavier": mxinit.Xavier().dumps(), "Kaiming": mxinit.Kaiming().dumps(), "LSUV": "lsuv"}
 
 

@@ -102,26 +102,3 @@ def groups(names):
     aside = [name for name in names if WORKLOADS[name].family in SET_ASIDE]
     found = {"tuning": [name for name in names if name not in aside], "set aside": aside}
     return {label: group for label, group in found.items() if group}
-
-
-POOR_STARTS = {
-    "zeros": mxinit.Constant(0),
-    "tiny": mxinit.Normal(0.003),
-    "huge": mxinit.Normal(1),
-    "positive": mxinit.Uniform.between(0, 0.1),
-    "negative biases": mxinit.Scheme(
-        [mxinit.Rule(mxinit.Constant(-3), role="bias")], mxinit.Uniform()
-    ),
-}
-
-
-def best_share(name, start, enough):
-    """The share of the rivals' best drop that `start` attains at any power of ten as its rate."""
-    best = min(min(grid(name, rival).values()) for rival in rivals(name).values())
-    powers = {"sgd": (-2, -1, -3, 0, -4, -6, -8), "adam": (-2, -3, -1)}[WORKLOADS[name].optimizer]
-    found = 0
-    for power in powers:
-        found = max(found, share(name, outcome(name, start, float(f"1e{power}"))[0], best))
-        if found >= enough:
-            break
-    return found

@@ -7,8 +7,8 @@ import importlib
 from types import ModuleType
 
 from . import _compat  # noqa: F401  (first: it makes mxnet importable)
-from .diagnosis.checks import Finding
-from .diagnosis.diagnose import Diagnosis, diagnose
+from .diagnosis.diagnose import diagnose
+from .diagnosis.findings import Diagnosis, Finding
 from .errors import MxinitError
 from .experiments.mlp import MLP
 from .initializers.base import Initializer

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import itertools
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,7 +21,7 @@ __all__ = ["comparison", "depth", "histograms", "report", "training"]
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLORS = ("#D55E00", "#0072B2", "#009E73", "#E69F00", "#CC79A7", "#56B4E9")
 _STATISTICS = ("signal", "std", "mean", "dead", "saturated", "grad_std")
-_MOST_PANELS = 12
+_MOST_PANELS, _MOST_NAMES, _LONGEST_NAME = 12, 20, 26
 
 
 class Figure(matplotlib.figure.Figure):
@@ -43,27 +44,38 @@ def new_figure(rows: int, columns: int, size: tuple[float, float], **shared: Any
 
 
 def depth(*results: Any, labels: Sequence[str] | None = None) -> Figure:
-    """Signal and gradient against depth, a line for each Trace or Diagnosis.
+    """Signal and gradient along the main path, a line for each Trace or Diagnosis.
 
     Give two to see a net before and after a fix. Values of zero and NaN leave gaps.
     """
-    traces = [_trace(result) for result in results]
-    if not traces or (labels is not None and len(labels) != len(traces)):
+    paths = [_main_path(_trace(result)) for result in results]
+    if not paths or (labels is not None and len(labels) != len(paths)):
         raise MxinitError("pass at least one Trace or Diagnosis, and as many labels, if any")
-    figure, ((forward, backward),) = new_figure(1, 2, (10, 3.6))
+    figure, ((forward, backward),) = new_figure(1, 2, (10, 4.4))
+    names = [layer.name for layer in max(paths, key=len)]
+    stem = os.path.commonprefix(names).rpartition("_")[0] if len(names) > 1 else ""
+    ticks = range(0, len(names), -(-len(names) // _MOST_NAMES))
+    short = [_literal(names[i].removeprefix(f"{stem}_")[-_LONGEST_NAME:]) for i in ticks]
     for ax, statistic, title in (
         (forward, "signal", "Forward: signal (std across samples)"),
         (backward, "grad_std", "Backward: std of the gradient"),
     ):
-        for trace in traces:
-            values = _positive([getattr(layer, statistic) for layer in trace.layers])
-            ax.plot(np.arange(1, len(values) + 1), values, ".-", linewidth=1, markersize=4)
-        ax.set(title=title, xlabel="layers and activations, in call order")
-        ax.xaxis.get_major_locator().set_params(integer=True)
+        for path in paths:
+            values = _positive([getattr(layer, statistic) for layer in path])
+            ax.plot(values, ".-", linewidth=1, markersize=4)
+        ax.set_title(title)
+        ax.set_xticks(ticks, short, rotation=60, ha="right", rotation_mode="anchor", fontsize=7)
         _log_scale(ax, [line.get_ydata() for line in ax.lines])
-    if labels or len(traces) == 2:
+    if labels or len(paths) == 2:
         _legend(forward, forward.lines, labels or ("before", "after"))
     return figure
+
+
+def _main_path(trace: Trace) -> list[LayerStats]:
+    """Less the layers that feed a norm layer, whose scale means nothing."""
+    by_name = {layer.name: layer for layer in trace.layers}
+    path = [by_name[name] for name in max(trace.paths, key=len, default=())]
+    return [layer for layer in path if not layer.feeds_norm] or list(trace.layers)
 
 
 def histograms(result: Any, kind: str | None = None) -> Figure:
@@ -125,15 +137,26 @@ def _histogram_columns(layers: Sequence[LayerStats]) -> Figure:
 
 
 def training(recorded: Any, statistics: Sequence[str] = ("signal", "grad_std", "dead")) -> Figure:
-    """Statistics over the training steps of an ActivationRecorder, or of a list of its traces."""
+    """The loss and each layer's statistics over the steps of a recorder, or of its traces."""
     traces = list(getattr(recorded, "traces", recorded))
     if not traces:
         raise MxinitError("nothing was recorded: the recorder has not observed a batch")
-    names = list(dict.fromkeys(layer.name for trace in traces for layer in trace.layers))
-    tables = [{layer.name: layer for layer in trace.layers} for trace in traces]
+    # An unrolled cell counts with its last step.
+    tables = [{name: rows[-1] for name, rows in trace.folded().items()} for trace in traces]
+    names = list(dict.fromkeys(name for table in tables for name in table))
     steps = [i if trace.step is None else trace.step for i, trace in enumerate(traces)]
     statistics = [statistics] if isinstance(statistics, str) else statistics
-    figure, (axes,) = new_figure(1, len(statistics), (3.4 * len(statistics) + 1.6, 3.4))
+    losses = np.array([trace.loss for trace in traces], dtype=float)
+    count = len(statistics) + any(trace.loss is not None for trace in traces)
+    figure, (axes,) = new_figure(1, count, (3.2 * count + 1.6, 3.4))
+    if count > len(statistics):
+        axes[0].plot(
+            steps, np.where(np.isfinite(losses), losses, np.nan), ".-", markersize=3, color="0.2"
+        )
+        axes[0].set(title="loss", xlabel="step")
+        if (losses[np.isfinite(losses)] > 0).all():
+            _log_scale(axes[0], [_positive(losses)])
+        axes = axes[1:]
     shades = matplotlib.cm.ScalarMappable(matplotlib.colors.Normalize(1, len(names)), "viridis")
     for ax, statistic in zip(axes, statistics):
         statistic = choice("statistic", statistic, _STATISTICS)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import json
 from argparse import Namespace
+from dataclasses import replace
 
 import mxnet as mx
 
-from ..diagnosis.diagnose import diagnose
+from ..diagnosis.diagnose import NEEDS_A_LOSS, NEEDS_AN_OPTIMIZER, diagnose
+from ..diagnosis.findings import OF_THE_START, Diagnosis
 from ..errors import MxinitError
 from ..initializers.config import load
 from ..model import open_model
@@ -39,11 +41,11 @@ def check(args: Namespace) -> bool:
     loaded = {n: x.copy() for n, x in open_model(net).values().items()} if config and scheme else {}
     if scheme or task.missing or not args.params:
         initialize(net, scheme or Scheme(), *data, seed=0, force=True)
-    results = {"as it is": diagnose(net, *data, **goal)}
+    results = {"as it is": _diagnosis(task)}
     if config:
         open_model(net).write(loaded)
         initialize(net, config, *data, seed=0, force=True)
-        results["as suggested"] = diagnose(net, *data, **goal)
+        results["as suggested"] = _diagnosis(task)
     write_outputs(
         args.plot,
         lambda plot: plot.depth(*results.values(), labels=list(results)),
@@ -58,12 +60,27 @@ def check(args: Namespace) -> bool:
         return before.ok
     shapes = ", ".join(str(x.shape) for x in data)
     source = ", ".join(map(str, args.data)) or f"random, of shape {shapes}"
-    print(f"Weights: {_origin(args, task)}\nData: {source}\n\n{before}")
+    print(f"Weights: {_origin(args, task)}\nData: {source}\n\n{before.trace}\n\n{before}")
+    if before.findings and not args.data:
+        print(
+            "The data was made up, and may itself be the cause: a model that was trained, or that "
+            "rescales its input, expects other values. Pass a real batch with --data."
+        )
     if after:
         print(f"\nWrote {args.suggest}. Apply it with mxinit.initialize. With it:\n{after}")
-    elif not before.ok:
+    elif before.findings and before.findings[0].kind in OF_THE_START:
         print("Add --suggest init.json to get a config that should fix it.")
     return before.ok
+
+
+def _diagnosis(task: Task) -> Diagnosis:
+    """With the command's own arguments in the hints on what was not checked."""
+    found = diagnose(task.net, *task.data, label=task.label, loss=task.loss)
+    hints = {
+        NEEDS_A_LOSS: NEEDS_A_LOSS.replace("label= and loss=", "--label and --loss"),
+        NEEDS_AN_OPTIMIZER: "the learning rate: run mxinit compare.",
+    }
+    return replace(found, skipped=tuple(hints.get(check, check) for check in found.skipped))
 
 
 def _origin(args: Namespace, task: Task) -> str:

@@ -9,8 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from ..diagnosis.diagnose import label_fault
 from ..errors import MxinitError, integer
 from ..initializers.config import load
+from ..model import open_model
 from ..repair.compare import compare
 from .outputs import check_outputs, write_outputs
 from .task import Task, read_task
@@ -26,6 +28,7 @@ def compare_starts(args: Namespace) -> bool:
     task = read_task(args)
     if len({len(array) for array in task.data}) > 1:
         raise MxinitError(f"the inputs have {[len(x) for x in task.data]} samples: they must agree")
+    _require_good_labels(task, size)
     result = compare(
         task.net,
         _batches(task, size, args.seed),
@@ -45,6 +48,19 @@ def compare_starts(args: Namespace) -> bool:
     else:
         print(f"{result}\nWrote {' and '.join(str(path) for path in (config, args.plot) if path)}.")
     return result.learns
+
+
+def _require_good_labels(task: Task, size: int) -> None:
+    """MXNet would train on a class that the model lacks without a word, and so would each trial."""
+    if task.label is not None:
+        extremes = [task.label.reshape(len(task.label), -1).max(axis=1).argmax()]
+        extremes += [task.label.reshape(len(task.label), -1).min(axis=1).argmin()]
+        rows = [*extremes, *range(min(size, len(task.label)))]
+        fault = label_fault(
+            open_model(task.net), [x[rows] for x in task.data], task.label[rows], task.loss
+        )
+        if fault:
+            raise MxinitError(fault.message)
 
 
 def _batches(task: Task, size: int, seed: int) -> Iterator[Any]:

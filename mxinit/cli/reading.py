@@ -183,7 +183,7 @@ def _saved_values(param: Param, saved: dict[str, Any]) -> Any:
     for key in (*param.paths, param.name):
         if key in saved:
             return saved[key]
-    pieces = []
+    pieces: list[Any] = []
     for part in param.parts or [param]:
         stem, _, role = part.name.replace("parameters.", "").rpartition("_")
         gates = {4: ("_i", "_f", "_c", "_o"), 3: ("_r", "_z", "_o")}.get(part.gates, ("",))

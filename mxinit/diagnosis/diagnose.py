@@ -2,78 +2,134 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from ..initializers.distributions import Normal
+from ..initializers.variance import Kaiming
 from ..measure.record import Recording
-from ..measure.trace import Trace
 from ..model import Model, Replica, in_worker, open_ready, replicate
 from ..model.arrays import arrays_in, as_numpy
 from ..model.batch import Batch
 from ..model.objective import Loss
-from ..tables import Table, plain
-from .checks import Finding, Route, non_finite
+from ..schemes.initialize import draw
+from ..schemes.resolver import Resolver
+from ..schemes.rule import Rule
+from ..schemes.scheme import Scheme
+from .findings import ERROR, OF_THE_START, WARNING, Diagnosis, Finding, ranked
+from .rate import RateTrials, as_optimizer, learning_rate
+from .signal import along_main_paths
+from .task import Task, bad_label, high_loss, limited_output
+from .values import non_finite, unscaled_input
+from .wiring import mixed_samples, no_gradient
+
+NEEDS_A_LOSS = "the labels, the starting loss and the last activation: pass label= and loss=."
+NEEDS_AN_OPTIMIZER = "the learning rate: pass optimizer=, and a loss."
 
 
-@dataclass(frozen=True, repr=False)
-class Diagnosis(Table):
-    """The `findings`, the checks that were `skipped` and why, and the `trace` behind them."""
+def diagnose(
+    model: Any, *data: Any, label: Any = None, loss: Loss | None = None, optimizer: Any = None
+) -> Diagnosis:
+    """Examine a replica of `model` on one batch, and name what would keep it from learning.
 
-    findings: tuple[Finding, ...]
-    skipped: tuple[str, ...]
-    trace: Trace
-
-    @property
-    def ok(self) -> bool:
-        """Whether no finding is an error. Warnings leave this true."""
-        return all(finding.severity != "error" for finding in self.findings)
-
-    def to_dict(self) -> dict[str, Any]:
-        """Plain data for JSON. `pandas.DataFrame(diagnosis.to_dict()["findings"])` is the table."""
-        return {"ok": self.ok, "findings": plain(self.findings), "skipped": list(self.skipped)}
-
-    def _columns(self) -> Sequence[str]:
-        return ("severity", "kind", "layer", "message")
-
-    def _cells(self) -> Sequence[Sequence[Any]]:
-        return [[getattr(found, column) for column in self._columns()] for found in self.findings]
-
-    def _notes(self) -> Sequence[str]:
-        verdict = "Nothing found that stops training." if self.ok else "Unlikely to train as it is."
-        return [verdict, *(f"Not checked: {check}" for check in self.skipped)]
-
-
-def diagnose(model: Any, *data: Any, label: Any = None, loss: Loss | None = None) -> Diagnosis:
-    """Record `model` on one batch, as `record` does, and judge whether it can train."""
-    return _diagnose(open_ready(model, data), data, label, loss)
+    With `label` and `loss`, those are checked too. With `optimizer`, a Trainer or an
+    `mx.optimizer.Optimizer`, a copy of it takes up to 100 steps to check the rate.
+    """
+    optimizer = as_optimizer(optimizer)
+    return examine_model(open_ready(model, data), data, label, loss, optimizer).diagnosis()
 
 
 @in_worker
-def _diagnose(model: Model, data: Sequence[Any], label: Any, loss: Loss | None) -> Diagnosis:
+def examine_model(model: Model, data: Sequence[Any], label: Any, *task: Any) -> Examination:
+    """All the checks, on a replica of `model`."""
     with replicate(model) as replica:
-        return examine(replica, replica.batch(data, label), loss)
+        return Examination(replica, replica.batch(data, label), *task)
 
 
-def examine(replica: Replica, batch: Batch, loss: Loss | None) -> Diagnosis:
-    """The diagnosis of a replica with its present weights."""
-    trace = Recording(replica, batch, loss).trace
-    paths = [Route(names, trace, _has_different_samples(batch)) for names in trace.paths]
-    broken = non_finite(trace.layers)
-    if broken:
-        found = [*filter(None, (path.exploding_signal() for path in paths)), broken]
-        skipped = ["everything else, as some values are not finite."]
-    else:
-        found = [finding for path in paths for finding in path.findings()]
-        skipped = [check for path in paths for check in path.skipped]
-    findings: dict[str, Finding] = {}
-    for finding in sorted(found, key=lambda finding: finding.severity != "error"):
-        findings.setdefault(finding.kind, finding)
-    return Diagnosis(tuple(findings.values()), tuple(dict.fromkeys(skipped)), trace)
+@in_worker
+def label_fault(model: Model, data: Sequence[Any], label: Any, loss: Loss) -> Finding | None:
+    """The check of the labels alone, for a model that need not be initialized."""
+    with replicate(model, improvise=True) as replica:
+        batch = replica.batch(data, label)
+        seen = Recording(replica, batch, loss)
+        return bad_label(Task(replica, batch, loss, seen)) if seen.has_heads else None
 
 
-def _has_different_samples(batch: Batch) -> bool:
-    batches = (np.atleast_1d(as_numpy(array)) for array in arrays_in(batch.inputs))
-    return any((batch != batch[0]).any() for batch in batches)
+class Examination:
+    """The checks of a replica with its present weights. `constant` is a constant output's loss."""
+
+    def __init__(self, replica: Replica, batch: Batch, loss: Loss | None, optimizer: Any) -> None:
+        seen = Recording(replica, batch, loss)
+        self.trace, self.constant = seen.trace, math.inf
+        found, self.skipped = along_main_paths(self.trace, is_varied(batch))
+        self.found: list[Finding] = found
+        broken = non_finite(self.trace)
+        has_loss = self.trace.loss is not None
+        task = Task(replica, batch, loss, seen) if has_loss and seen.has_heads else None
+        self._add(unscaled_input(self.trace), bad_label(task) if task else None)
+        if broken:
+            self.found = [f for f in self.found if f.kind in _BEFORE_NAN]
+            self._add(None if self._has("bad_label") else broken)
+            self.skipped = ["everything else, as some values are not finite."]
+            return
+        if task:
+            self._add(limited_output(task), high_loss(task))
+            self.constant = task.constant[1]
+        elif not has_loss:
+            self.skipped.append(NEEDS_A_LOSS)
+        self._add(mixed_samples(replica, batch, loss is None, seen))
+        self._add(no_gradient(replica, batch, loss, seen))
+        if not optimizer or not has_loss:
+            self.skipped.append(NEEDS_AN_OPTIMIZER)
+        elif self._has("bad_label", "limited_output", "no_gradient"):
+            self.skipped.append("the learning rate, as no rate mends the finding above.")
+        else:
+            self._try_the_rate(replica, batch, loss, optimizer)
+
+    def _add(self, *findings: Finding | None) -> None:
+        self.found += filter(None, findings)
+
+    def _has(self, *kinds: str) -> bool:
+        return any(f.kind in kinds and f.severity == ERROR for f in self.diagnosis().findings)
+
+    def _try_the_rate(self, replica: Replica, batch: Batch, loss: Any, optimizer: Any) -> None:
+        is_spent = self.trace.has_trained and self._has(*OF_THE_START)
+        if is_spent:  # by this rate, perhaps, which only a fresh start can show
+            replica.load(_fresh_start(replica, batch))
+        trials = RateTrials(replica, batch, loss, optimizer, self.constant)
+        if trials.learns(trials.given) and not is_spent:  # training is the better judge
+            self.found = [
+                replace(f, severity=WARNING) if f.kind in (*OF_THE_START, "high_loss") else f
+                for f in self.found
+            ]
+        elif self._has(*OF_THE_START) and not is_spent:
+            self.skipped.append("the learning rate, as the start has to be mended first.")
+        else:
+            finding = learning_rate(trials, self.trace.layers[-1].name)
+            self._add(finding)
+            if not finding and not trials.learns(trials.given):
+                self.skipped.append("the learning rate, as a short trial is too short to tell.")
+
+    def diagnosis(self) -> Diagnosis:
+        """The findings, causes first."""
+        return Diagnosis(ranked(self.found, self.trace), tuple(self.skipped), self.trace)
+
+
+_BEFORE_NAN = ("exploding_signal", "unscaled_input", "bad_label")
+
+
+def is_varied(batch: Batch) -> bool:
+    """Whether the batch has different samples."""
+    dense = (np.atleast_1d(as_numpy(x)) for x in arrays_in(batch.inputs) if x.stype == "default")
+    sparse = any(x.stype != "default" and x.shape[0] > 1 for x in arrays_in(batch.inputs))
+    return sparse or any((values != values[0]).any() for values in dense)
+
+
+def _fresh_start(replica: Replica, batch: Batch) -> dict[str, Any]:
+    params = {name: p for name, p in replica.describe(batch)[0].items() if name in replica.weights}
+    layers = [Rule(Kaiming(), layer=kind) for kind in ("dense", "conv", "deconv")]
+    return draw(Resolver(Scheme(layers, Normal(0.05)), params, 0), replica.weights, 0, force=True)

@@ -41,7 +41,7 @@ class Blockwise(Initializer, register=False):
             matrix = self.matrix(rows, columns, out.dtype, subkey(key, number))
             block[(..., *(size // 2 for size in kernel))] = gain_value(self.gain) * matrix
 
-    def std(self, param: Param) -> float:
+    def std(self, param: Param) -> float | None:
         """See `Initializer.std`."""
         _, rows, columns, *kernel = param.block_shape()
         size = rows * columns * math.prod(kernel)
@@ -78,7 +78,7 @@ class Orthogonal(Blockwise):
             matrix = orthogonal(len(block), block[0].size, out.dtype, subkey(key, number))
             np.multiply(matrix.reshape(block.shape), gain_value(self.gain), out=block)
 
-    def std(self, param: Param) -> float:
+    def std(self, param: Param) -> float | None:
         """See `Initializer.std`."""
         _, rows, *inputs = self._blocks(np.broadcast_to(0, param.sizes), param).shape
         return gain_value(self.gain) / math.sqrt(max(rows, math.prod(inputs)))

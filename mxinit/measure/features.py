@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from mxnet.ndarray import NDArray
 
-from ..model.arrays import as_numpy
+from ..model.arrays import as_numpy, root_mean_square
+from .trace import InputStats
 
 
 class Features:
@@ -23,7 +24,7 @@ class Features:
         self.varies = self.scales > 1e-6 * np.abs(self.mean)
         self.typical = float(np.median(self.scales[self.varies])) if self.varies.any() else 0.0
         self.overall = float(table.mean()), float(table.std())
-        self._enough = len(table) >= 16 and self.varies.any()
+        self.are_measurable = len(table) >= 16 and self.varies.any()
 
     @property
     def ratios(self) -> np.ndarray:
@@ -33,14 +34,19 @@ class Features:
     @property
     def are_alike(self) -> bool:
         """Whether the features seem to be in one unit, as pixels are."""
-        if not self._enough:
+        if not self.are_measurable:
             return True
         return bool(self.ratios.max() < 3 and np.mean(self.ratios < 1 / 3) < 0.2)
 
     @property
     def are_off_centre(self) -> bool:
         """Whether the means dwarf the variation."""
-        return bool(self._enough and np.mean(self.mean**2) > 9 * np.mean(self.scales**2))
+        return bool(self.are_measurable and self.offset > 3)
+
+    @property
+    def offset(self) -> float:
+        """The features' means over their variation."""
+        return math.sqrt(np.mean(self.mean**2) / np.mean(self.scales**2))
 
     def standardization(self, centred: bool) -> tuple[Any, Any]:
         """The mean and the scale to apply: one of each, or if need be one for each feature."""
@@ -55,3 +61,13 @@ class Features:
         places = 2 - np.floor(np.log10(scales)).astype(int)
         means = np.array([round(float(m), int(n)) for m, n in zip(means, places)])
         return means.squeeze().tolist(), scales.squeeze().tolist()
+
+
+def input_stats(layer: str, values: NDArray, count: int) -> InputStats:
+    """The scale of what a first layer reads, and of its `count` features if it has any."""
+    rms = root_mean_square(values if values.stype == "default" else values.data)
+    features = Features(values, count) if count and math.isfinite(rms) else None
+    if not features or not features.are_measurable:
+        return InputStats(layer, rms)
+    ratio = float(features.ratios.max() / np.quantile(features.ratios, 0.2))
+    return InputStats(layer, rms, ratio, int(features.scales.argmax()), features.offset)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 import mxnet as mx
@@ -46,15 +48,16 @@ class Tail:
         self.now = {node: self._given[node][0].asnumpy() for node in starts if node in self._given}
         axes = axes_of(graph.flow, batch.sample_axis)
         self._units = {node: axes[node][1] % len(node.shape) for node in self.now}
+        self.units = min((node.shape[axis] for node, axis in self._units.items()), default=0)
 
-    def loss(self, values: Values) -> float:
-        """The mean loss, if the outputs were `values`."""
-        value = self._objective(values)[0].value()
+    def loss(self, values: Values, labels: dict[int, np.ndarray] | None = None) -> float:
+        """The mean loss, if the outputs were `values` and some of the label arrays `labels`."""
+        value = self._objective(values, self._with(labels) if labels else self._batch)[0].value()
         return value if math.isfinite(value) else math.inf
 
     def slope(self, values: Values) -> tuple[float, Values]:
         """The mean loss at `values`, and its gradient."""
-        goal, arrays = self._objective(values, differentiable=True)
+        goal, arrays = self._objective(values, self._batch, differentiable=True)
         backward(goal.terms)
         found = {node: gradient_of(array) for node, array in arrays.items()}
         return goal.value(), {
@@ -64,18 +67,27 @@ class Tail:
             for node, slope in found.items()
         }
 
-    def _objective(self, values: Values, differentiable: bool = False) -> Any:
+    def _with(self, labels: dict[int, np.ndarray]) -> Batch:
+        places = itertools.count()
+
+        def changed(array: NDArray) -> NDArray:
+            values = labels.get(next(places))
+            return array if values is None else to_mxnet(values.astype(array.dtype), array.ctx)
+
+        return replace(self._batch, label=map_arrays(changed, self._batch.label))
+
+    def _objective(self, values: Values, batch: Batch, differentiable: bool = False) -> Any:
         check_cancelled()
         replica, graph = self._replica, self._replica.graph
         arrays = {n: to_mxnet(x.astype(self.now[n].dtype), replica.ctx) for n, x in values.items()}
         if differentiable:
             make_variables(list(arrays.values()), [allocate(form_of(x)) for x in arrays.values()])
         given = {**self._given, **{node: [array] for node, array in arrays.items()}}
-        variables = {**replica.weights, **self._batch.variables}
+        variables = {**replica.weights, **batch.variables}
         with replica.ctx, mx.autograd.record():
             outputs = iter(evaluate(list(zip(graph.outputs, graph.ports)), given, variables))
         result = map_arrays(lambda _: in_this_mode(next(outputs)), self._form)
-        return objective(replica, result, self._batch, self._loss), arrays
+        return objective(replica, result, batch, self._loss), arrays
 
     def spread_out(self, constants: dict[str, np.ndarray]) -> Values:
         """Outputs that are the same for every sample. `constants` go by the layer's weight."""
@@ -152,7 +164,7 @@ class Tail:
     def free_descent(
         self, start: Values, moved: Collection[Node], by_sign: bool = False
     ) -> tuple[Values | None, float]:
-        """Move each value of the `moved` outputs down its gradient. Returns the step and the least loss.
+        """Move each value of the `moved` outputs downhill. Returns the step and the least loss.
 
         The step is None if the loss never turns up again, as with classes. For a regression it
         leads to the targets.

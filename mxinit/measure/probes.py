@@ -29,6 +29,7 @@ class Probes:
     def __init__(self) -> None:
         self.outputs: dict[Node, NDArray] = {}
         self.variables: dict[Node, list[NDArray]] = {}
+        self.first_inputs: dict[Node, NDArray] = {}
         self.on_gradient: Callable[[Node, np.ndarray], None] = lambda node, values: None
         self._behind_a_layer: set[Node] = set()
         self._zeros: dict[Any, NDArray] = {}
@@ -37,8 +38,11 @@ class Probes:
         """Run `node`, and probe it if it is recorded."""
         outputs = run(inputs)
         # Before the first layer, training takes no gradient, and some operators crash if asked.
-        if node.weight or (node.kind != "stop" and any(map(self._is_behind_a_layer, node.sources))):
+        is_behind = any(map(self._is_behind_a_layer, node.sources))
+        if node.weight or (is_behind and node.kind != "stop"):
             self._behind_a_layer.add(node)
+        if node.weight and not is_behind and node.kind != "embedding":
+            self.first_inputs[node] = inputs[node.product.data if node.product else 0]
         if node.op == "Concat":
             # MKLDNN kills the process if it has to split a blocked gradient at an odd channel.
             # A product is not its operator, so the gradient arrives in the plain layout.

@@ -16,13 +16,21 @@ from ..model.arrays import arrays_in, as_numpy, classic, is_float, to_mxnet
 from ..model.axes import axes_of
 from ..model.batch import Batch
 from ..model.nodes import WEIGHTED, Node, upstream
-from ..model.objective import Loss, backward, gradient_of, has_loss_layers, objective
+from ..model.objective import (
+    Loss,
+    backward,
+    gradient_of,
+    has_loss_layers,
+    objective,
+    returns_its_loss,
+)
 from ..model.replica import Pass
 from ..sampling import Distribution
 from ..threads import in_parallel
+from .features import input_stats
 from .probes import RECORDED, Probes
 from .statistics import Moments, attention_of, histograms, sample, share_of_copies, stacks
-from .trace import LayerStats, ParamStats, Trace
+from .trace import InputStats, LayerStats, ParamStats, Trace
 
 
 def record(
@@ -74,7 +82,10 @@ class Recording:
         self._rows: dict[Node, dict[str, Any]] = {}
         self._prints: dict[Node, np.ndarray] = {}
         self._summarize_outputs(probes.outputs, bins, limits)
+        inputs = self._summarize_inputs(probes.first_inputs)
         probes.outputs.clear()
+        probes.first_inputs.clear()
+        self.has_heads = any(node in self.names for node in run.graph.heads)
         params = self._summarize_weights()  # now: the backward pass moves running statistics
 
         at = [(node, probe) for node in self.names for probe in probes.variables.get(node, ())]
@@ -100,6 +111,7 @@ class Recording:
             loss=value,
             params=tuple(ParamStats(**row) for row in params.values()),
             paths=tuple(dict.fromkeys(map(tuple, paths))),
+            inputs=inputs,
         )
 
     def _summarize_outputs(
@@ -129,8 +141,26 @@ class Recording:
             for node, values in zip(nodes, stack):
                 if node.kind == "softmax":
                     self._rows[node].update(attention_of(values, _softmax_axis(node)))
+                elif values.ndim == 3 and self.axes[node][1] in (-1, 2):
+                    spread = values.var(axis=1 - self.axes[node][0], dtype=np.float64).mean() ** 0.5
+                    self._rows[node]["across_positions"] = (
+                        float(spread) if min(values.shape) > 1 else None
+                    )
 
         in_parallel(summarize, len(groups))
+
+    def _summarize_inputs(self, read: dict[Node, NDArray]) -> tuple[InputStats, ...]:
+        later = self._replica.graph.downstream(n for n in self._flow if n.weight)
+        firsts = {n.weight: n for n in reversed(read) if n in self.names and n not in later}
+        return tuple(
+            input_stats(
+                self.names[node],
+                read[node],
+                node.inputs[1].shape[-1] if _reads_features(node) else 0,
+            )
+            for node in reversed(firsts.values())
+            if not node.reads_state
+        )
 
     def _summarize_weights(self) -> dict[str, dict[str, Any]]:
         owners: dict[str, str] = {}
@@ -154,7 +184,7 @@ class Recording:
     ) -> tuple[float | None, list[np.ndarray], str]:
         """The loss if there is one, the gradients, and why there are none."""
         value, seeds = None, None
-        if loss is not None or has_loss_layers(self._replica):
+        if loss is not None or has_loss_layers(self._replica) or returns_its_loss(run.graph):
             goal = objective(self._replica, run.result, run.batch, loss)
             heads, value = goal.terms, goal.value()
         else:
@@ -189,6 +219,7 @@ class Recording:
             nearest = ([self.names[s]] if s in self.names else inputs[s] for s in node.sources)
             inputs[node] = tuple(dict.fromkeys(name for names in nearest for name in names))
         graph = self._replica.graph
+        hidden = set(upstream(source for head in graph.heads for source in head.sources))
         return tuple(
             LayerStats(
                 name=name,
@@ -196,11 +227,17 @@ class Recording:
                 shape=node.shape,
                 inputs=inputs[node],
                 feeds_norm=graph.feeds_norm(node),
+                is_hidden=node in hidden,
+                is_rectifier=bool(node.curve and node.curve.is_rectifier),
                 is_head=node.kind in WEIGHTED and node in graph.heads,
                 **self._rows[node],
             )
             for node, name in self.names.items()
         )
+
+
+def _reads_features(node: Node) -> bool:
+    return node.op == "FullyConnected" and not node.product
 
 
 def _softmax_axis(node: Node) -> int:

@@ -57,6 +57,12 @@ class Trial:
             tick()
 
 
+def notches(rate: float, count: int) -> float:
+    """The rate `count` half decades away, where 1, 3, 10 and so on are half a decade apart."""
+    place = round(2 * math.log10(rate)) + count
+    return float(f"{3 if place % 2 else 1}e{place // 2}")
+
+
 def make_optimizer(name: Any, settings: dict[str, Any] | None) -> mx.optimizer.Optimizer:
     """One of MXNet's optimizers, by its name."""
     name = choice("optimizer", name, mx.optimizer.Optimizer.opt_registry)

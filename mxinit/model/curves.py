@@ -75,6 +75,15 @@ class Curve:
         return (low + 1e-6, high - 1e-6) if low < high else (-math.inf, math.inf)
 
     @property
+    def bounds(self) -> tuple[float, float]:
+        """The least and the greatest output. An end that is still growing has no bound."""
+        ends = [self.values[0], self.values[-1]]
+        for place, inner in enumerate((self.values[200], self.values[-201])):
+            if abs(ends[place] - inner) > 0.01:
+                ends[place] = math.copysign(math.inf, ends[place] - inner)
+        return min(*ends, self.values.min()), max(*ends, self.values.max())
+
+    @property
     def is_gate(self) -> bool:
         """Whether it rises from 0 to a bound, as a sigmoid does."""
         return bool(np.isfinite(self.steep_range).all() and abs(self.values.min()) < 1e-3)

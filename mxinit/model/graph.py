@@ -34,7 +34,7 @@ class Graph:
         # As bit sets over `flow`: the layers, and the model's inputs, that a node depends on.
         layers: dict[Node, int] = {}
         origins: dict[Node, int] = {}
-        found = {}
+        found, late = {}, self.downstream(self.heads)
         for position, node in enumerate(self.flow):
             layers[node] = (
                 node.kind in WEIGHTED and not node.cell and node.kind != "embedding"
@@ -48,7 +48,9 @@ class Graph:
             for branch, shortcut in (node.sources, node.sources[::-1]):
                 on_branch = bin(layers[branch] & ~layers[shortcut]).count("1")
                 on_shortcut = bin(layers[shortcut] & ~layers[branch]).count("1")
-                if origins[branch] & origins[shortcut] and on_shortcut <= min(1, on_branch - 1):
+                is_fork = origins[branch] & origins[shortcut] and on_shortcut < min(2, on_branch)
+                # A loss may add a term of the targets alone, which is no shortcut.
+                if is_fork and (node not in late or _ends_in_a_layer(branch)):
                     found[node] = branch
         return found
 
@@ -125,6 +127,12 @@ class Graph:
         if node.kind == "multiply":
             return [way for way in ways if not _is_gate(way)] or ways
         return ways
+
+
+def _ends_in_a_layer(node: Node) -> bool:
+    while len(node.sources) == 1 and not node.weight:
+        node = node.sources[0]
+    return bool(node.weight)
 
 
 def _is_gate(node: Node) -> bool:

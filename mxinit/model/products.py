@@ -142,7 +142,8 @@ class _Experiment:
     def _guesses(self, shape: tuple[int, ...], data: int) -> Iterator[list[tuple[int, ...]]]:
         """Shapes of data that the operand may fit. Free axes get a size that it lacks."""
         free = next(size for size in (3, 5, 7, 11, 13, 17) if size not in shape)
-        options = [(free, size) for size in shape] + [(size, free) for size in shape]
+        options: list[tuple[int, ...]] = [(free, size) for size in shape]
+        options += [(size, free) for size in shape]
         options += [(free, free, size) for size in shape] + [(free, size, free) for size in shape]
         options += [(free, free, free, size) for size in shape]
         options += [(free, size, free, free) for size in shape]

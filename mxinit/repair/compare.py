@@ -8,7 +8,8 @@ from typing import Any
 
 import mxnet as mx
 
-from ..diagnosis.diagnose import Diagnosis, examine
+from ..diagnosis.diagnose import Examination
+from ..diagnosis.findings import Diagnosis
 from ..errors import MxinitError, cause, integer, number
 from ..measure.feed import Feed
 from ..measure.trials import Trial, make_optimizer, set_rate, use_of_the_input
@@ -183,4 +184,5 @@ class _Contest:
 
     def _diagnosis(self, name: str) -> Diagnosis:
         self._start(name)
-        return examine(self._starter.replica, self._starter.batch, self._starter.loss)
+        starter = self._starter
+        return Examination(starter.replica, starter.batch, starter.loss, None).diagnosis()

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..diagnosis.diagnose import Diagnosis
+from ..diagnosis.findings import Diagnosis
 from ..tables import Table, find, plain
 
 

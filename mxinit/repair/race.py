@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from ..measure.trials import Trial
+from ..measure.trials import Trial, notches
 
 # The share of the budget that each round gets. The last one takes what is left.
 _SHARES = (0.24, 0.36, 0.22)
@@ -14,12 +14,6 @@ _TIE = 0.02  # of the drop in loss
 
 # Runs a trial until it has had a number of steps. Returns whether the budget allowed that.
 Advance = Callable[[Trial, int], bool]
-
-
-def notches(rate: float, count: int) -> float:
-    """The rate `count` half decades away, where 1, 3, 10 and so on are half a decade apart."""
-    place = round(2 * math.log10(rate)) + count
-    return float(f"{3 if place % 2 else 1}e{place // 2}")
 
 
 class Race:

@@ -23,6 +23,7 @@ from .draft import ZERO, Draft
 from .rescaling import scale_of
 from .rules import Choice, rounded, scaled
 
+NORMALIZED_GAIN = 0.5
 _NEGLIGIBLE = 0.1  # a residual branch that is to be smaller than this starts at zero
 _LARGEST_HIDDEN_BIAS = 2  # beyond it, the activation that follows hardly sees the signal
 
@@ -83,6 +84,8 @@ def gains(draft: Draft) -> None:
                 activation.curve.gain(),
                 f"its gain makes up for the {activation.activation}",
             )
+        if draft.graph.feeds_norm(layer):
+            gain, why = NORMALIZED_GAIN, "a norm layer follows, and smaller weights learn faster"
         init = Kaiming(gain="relu" if abs(gain - 2**0.5) < 1e-3 else rounded(gain))
         draft.choose(name, init if len(draft.params[name].sizes) > 1 else Normal(1), why)
         if layer.product and layer.product.scale not in (name, None):

@@ -1,0 +1,115 @@
+"""Findings, and the one pass that ranks causes over their symptoms."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..measure.trace import Trace
+from ..tables import Table, plain
+
+ERROR, WARNING = "error", "warning"
+
+#: The findings that a better start can mend.
+OF_THE_START = (
+    *("duplicate_units", "dead_units", "saturated", "exploding_signal", "collapsed"),
+    *("vanishing_signal", "exploding_gradient", "vanishing_gradient"),
+)
+_SIGNAL_LOST = ("duplicate_units", "dead_units", "saturated", "collapsed", "vanishing_signal")
+_RATE = ("rate_too_high", "rate_too_low")
+# Causes come before what may follow from them. Within a tier, the earlier layer comes first.
+_TIERS = (
+    ("bad_label", "limited_output", "mixed_samples"),
+    ("unscaled_input",),
+    ("rate_too_high",),
+    OF_THE_START[:6],
+    ("non_finite", "no_gradient"),
+    OF_THE_START[6:],
+    ("high_loss",),
+    ("rate_too_low",),
+)
+# For each kind, the findings that explain it, so that it is left out.
+_EXPLAINED_BY = {
+    "no_gradient": (*_SIGNAL_LOST, "limited_output", "non_finite"),
+    "vanishing_gradient": ("dead_units", "no_gradient", "limited_output"),
+    "exploding_gradient": ("dead_units",),
+    "high_loss": ("exploding_signal", "bad_label", "non_finite"),
+    **dict.fromkeys(_RATE, ("bad_label", "limited_output", "no_gradient")),
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One problem, at the first `layer` that has it. `severity` is "error" or "warning".
+
+    `value` is the number in the message. In a run, `step` is when the problem was first seen.
+    """
+
+    kind: str
+    severity: str
+    layer: str
+    value: float
+    message: str
+    step: int | None = None
+
+
+@dataclass(frozen=True, repr=False)
+class Diagnosis(Table):
+    """The `findings`, with the cause first; the checks that were `skipped`; and the `trace`."""
+
+    findings: tuple[Finding, ...]
+    skipped: tuple[str, ...]
+    trace: Trace
+
+    @property
+    def ok(self) -> bool:
+        """Whether no finding is an error. Warnings leave this true."""
+        return all(finding.severity != ERROR for finding in self.findings)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data for JSON. `pandas.DataFrame(diagnosis.to_dict()["findings"])` is the table."""
+        return {"ok": self.ok, "findings": plain(self.findings), "skipped": list(self.skipped)}
+
+    def _columns(self) -> Sequence[str]:
+        in_a_run = any(finding.step is not None for finding in self.findings)
+        return ("severity", "kind", *["step"] * in_a_run, "layer", "message")
+
+    def _cells(self) -> Sequence[Sequence[Any]]:
+        return [[getattr(found, column) for column in self._columns()] for found in self.findings]
+
+    def _notes(self) -> Sequence[str]:
+        verdict = "Nothing found that stops training."
+        if not self.ok:
+            verdict = "Unlikely to train as it is. Fix the first finding first."
+        elif self.findings:
+            verdict = "It may train, but slowly or only at a well-chosen rate."
+        return [verdict, *(f"Not checked: {check}" for check in self.skipped)]
+
+
+def ranked(found: Iterable[Finding], trace: Trace) -> tuple[Finding, ...]:
+    """One finding of each kind, causes first, without those that another one explains."""
+    place = {layer.name: position for position, layer in enumerate(trace.layers)}
+    tier = {kind: level for level, kinds in enumerate(_TIERS) for kind in kinds}
+    by_kind: dict[str, Finding] = {}
+    for finding in sorted(found, key=lambda f: (f.severity != ERROR, place.get(f.layer, 0))):
+        by_kind.setdefault(finding.kind, finding)
+    kept = [f for f in by_kind.values() if not _is_explained(f, by_kind, place)]
+    return tuple(sorted(kept, key=lambda f: (tier[f.kind], f.severity != ERROR)))
+
+
+def _is_explained(finding: Finding, others: dict[str, Finding], place: dict[str, int]) -> bool:
+    causes = [others[kind] for kind in _EXPLAINED_BY.get(finding.kind, ()) if kind in others]
+    if any(cause.severity == ERROR or finding.severity != ERROR for cause in causes):
+        return True
+    if finding.kind not in OF_THE_START[:6]:
+        return False
+    # Once the signal has gone wrong, what follows says nothing new. A layer and the activation
+    # right after it count as one place for the state of its units.
+    here = place.get(finding.layer, 0) - (finding.kind in ("dead_units", "saturated"))
+    for other in others.values():
+        if other is not finding and other.kind in OF_THE_START[:6] and other.severity == ERROR:
+            there = place.get(other.layer, 0)
+            if there < here or (there == here and finding.kind not in OF_THE_START[:3]):
+                return True
+    return False

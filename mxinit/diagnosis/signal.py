@@ -1,0 +1,230 @@
+"""The checks of the signal and the gradient, along the main path to one output."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from itertools import takewhile
+
+from ..measure.trace import LayerStats, Trace
+from ..model.nodes import WEIGHTED
+from . import thresholds as limit
+from .findings import ERROR, WARNING, Finding
+
+_LARGER = "Use larger weights: Kaiming() before ReLU, Orthogonal() before tanh, or mxinit.suggest."
+_SMALLER = "Use smaller weights, start residual branches at zero, or use mxinit.suggest."
+
+
+class Route:
+    """The layers on the way to one output. The last weighted one may be zero on purpose.
+
+    `body` has those before it, less pooling, which averages signal away by design, and less those
+    whose scale a norm layer undoes.
+    """
+
+    def __init__(self, names: Sequence[str], trace: Trace, is_varied: bool) -> None:
+        by_name = {layer.name: layer for layer in trace.layers}
+        self.trace, self.is_varied = trace, is_varied
+        self.layers = list(takewhile(lambda x: math.isfinite(x.std), (by_name[n] for n in names)))
+        weighted = [place for place, layer in enumerate(self.layers) if layer.kind in WEIGHTED]
+        end = weighted[-1] if weighted else len(self.layers)
+        self.hidden, self.tail = self.layers[:end], self.layers[end:]
+        self.body = [
+            x for x in self.hidden if x.kind not in ("pool", "softmax") and not x.feeds_norm
+        ]
+
+    def signal(self, layer: LayerStats) -> float:
+        """What the layer says about the input, as far as the batch can show that."""
+        return layer.signal if self.is_varied and layer.signal is not None else layer.std
+
+
+def exploding_signal(route: Route) -> Finding | None:
+    """The first layer whose signal is too large, if that lasts to the end."""
+    end = _first(route.body[-1:], lambda x: route.signal(x) > limit.MOST_SIGNAL)
+    if not end:
+        return None
+    layer = _first(route.body, lambda x: route.signal(x) > limit.MOST_SIGNAL) or end
+    message = (
+        f"The signal has grown to {route.signal(layer):.3g} at {layer.name}"
+        f"{_until(layer, end, route.signal(end))}; about 1 is healthy. The first updates would be "
+        f"far too large. {_SMALLER}"
+    )
+    severity = ERROR if route.signal(end) > limit.HOPELESS_GROWTH else WARNING
+    return Finding("exploding_signal", severity, layer.name, route.signal(layer), message)
+
+
+def vanishing_signal(route: Route) -> Finding | None:
+    """The first layer whose values are too small, if that lasts to the end."""
+    end = _first(route.body[-1:], lambda x: route.signal(x) < limit.LEAST_SIGNAL)
+    if not end or _rms(end) >= limit.LEAST_SIGNAL / limit.LEAST_SHARE:
+        return None
+    layer = _first(route.body, lambda x: route.signal(x) < limit.LEAST_SIGNAL) or end
+    message = (
+        f"The signal has shrunk to {route.signal(layer):.2g} at {layer.name}"
+        f"{_until(layer, end, route.signal(end))}; about 1 is healthy. The last layer has almost "
+        f"nothing to learn from. {_LARGER}"
+    )
+    severity = ERROR if route.signal(end) < limit.HOPELESS_SIGNAL else WARNING
+    return Finding("vanishing_signal", severity, layer.name, route.signal(layer), message)
+
+
+def collapsed(route: Route) -> Finding | None:
+    """The first layer that gives all inputs nearly the same output, if that lasts to the end."""
+
+    def is_alike(x: LayerStats) -> bool:
+        is_large = _rms(x) >= limit.LEAST_SIGNAL / limit.LEAST_SHARE
+        return route.is_varied and is_large and route.signal(x) < limit.LEAST_SHARE * _rms(x)
+
+    end = _first(route.body[-1:], is_alike)
+    if not end:
+        return None
+    layer = _first(route.body, is_alike) or end
+    message = (
+        f"From {layer.name} on, every input gives almost the same output: its values are about "
+        f"{_rms(layer):.2g}, but differ between samples by only {route.signal(layer):.2g}"
+        f"{_until(layer, end, route.signal(end))}. Use weights with mean 0 and a larger spread, "
+        "and zero biases, or use mxinit.suggest."
+    )
+    return Finding("collapsed", ERROR, layer.name, route.signal(layer), message)
+
+
+def alike_tokens(route: Route) -> Finding | None:
+    """The first layer at which the positions of a sequence have become nearly the same."""
+
+    def share(x: LayerStats) -> float:
+        return 1 if x.across_positions is None else x.across_positions / (_rms(x) or 1)
+
+    attends = any(layer.kind == "softmax" for layer in route.trace.layers)
+    end = _first(route.body[-1:], lambda x: attends and share(x) < limit.LEAST_TOKEN_SHARE)
+    layer = end and _first(route.body, lambda x: share(x) < limit.LEAST_TOKEN_SHARE)
+    if not (end and layer and _rms(end) and layer is not route.body[0]):
+        return None
+    message = (
+        f"From {layer.name} on, the tokens of a sequence are almost alike: they differ by "
+        f"{share(layer):.2g} of their size{_until(layer, end, share(end))}. Attention has averaged "
+        "them. Start the residual branches small or at zero, as mxinit.suggest does."
+    )
+    return Finding("collapsed", ERROR, layer.name, share(layer), message)
+
+
+def constant_output(route: Route) -> Finding | None:
+    """A function after the last layer that turns every input into the same output."""
+    if not (route.is_varied and route.tail and route.tail[0].signal):
+        return None
+    layer = _first(route.tail[1:], lambda x: x.kind == "softmax" and not x.std)
+    if not layer:
+        return None
+    message = (
+        f"{layer.name} gives {layer.mean:.3g} for every input, as a softmax over one unit does. "
+        "Use a sigmoid for one unit, or a unit for each class, and check the softmax's axis."
+    )
+    return Finding("collapsed", ERROR, layer.name, 0.0, message)
+
+
+def dead_units(route: Route) -> Finding | None:
+    """The first rectifier of which nearly all units are off for the whole batch."""
+    layer = _first(route.layers, lambda x: x.is_rectifier and x.dead > limit.MOST_DEAD)
+    if not layer:
+        return None
+    advice = "Start the layer before it with zero biases and weights of mean 0, such as Kaiming()."
+    if route.trace.has_trained:
+        advice = "In training, that comes of too high a rate: start again with a lower one."
+    message = (
+        f"{layer.dead:.0%} of the units of {layer.name} are zero for every sample, and a dead "
+        f"ReLU passes no gradient. {advice}"
+    )
+    return Finding("dead_units", ERROR, layer.name, layer.dead, message)
+
+
+def saturated(route: Route) -> Finding | None:
+    """The first bounded activation, or attention, that sits on its flat ends."""
+    attention = [x for x in route.trace.layers if x.kind == "softmax" and x.is_hidden]
+    layers = [x for x in (*route.layers, *attention) if x.kind != "softmax" or x.is_hidden]
+    layer = _first(layers, lambda x: x.saturated > limit.MOST_SATURATED)
+    if not layer:
+        return None
+    state = f"values of {layer.name} sit on the flat ends of {layer.kind}"
+    if layer.kind == "softmax":
+        state = f"rows of {layer.name} put all their attention on one position"
+    message = (
+        f"{layer.saturated:.0%} of the {state}, where almost no gradient passes. Use smaller "
+        "weights before it, such as Glorot(), or use mxinit.suggest."
+    )
+    hopeless = max(x.saturated for x in layers) > limit.HOPELESS_SATURATED
+    return Finding(
+        "saturated", ERROR if hopeless else WARNING, layer.name, layer.saturated, message
+    )
+
+
+def duplicate_units(route: Route) -> Finding | None:
+    """The first hidden layer most of whose units are copies of each other."""
+    layer = _first(route.hidden, lambda x: x.kind in WEIGHTED and x.copies > limit.MOST_COPIES)
+    if not layer:
+        return None
+    message = (
+        f"{layer.copies:.0%} of the units of {layer.name} are copies of each other. Copies get "
+        "equal updates and stay equal, so they act as one unit. Start from random weights, such "
+        "as Kaiming(), and not from a constant."
+    )
+    return Finding("duplicate_units", ERROR, layer.name, layer.copies, message)
+
+
+def gradient_through_depth(route: Route) -> Finding | None:
+    """The gradient at the first layer, against that at the last hidden one."""
+    layers = [layer for layer in route.body if layer.grad_norm is not None]
+    if not layers or not layers[-1].grad_norm:
+        return None
+    # Heads that branch off earlier add gradient of their own, which is not growth.
+    tapped = {name for layer in route.trace.layers if layer.is_head for name in layer.inputs}
+    last = max(x.grad_norm or 0 for x in layers if x is layers[-1] or x.name in tapped)
+    ratios = {layer: (layer.grad_norm or 0) / last for layer in reversed(layers)}
+    kinds = [layer.kind for layer in route.trace.layers]
+    is_normalized = 3 * kinds.count("norm") >= sum(kind in WEIGHTED for kind in kinds)
+    most = limit.MOST_NORMALIZED_GRADIENT if is_normalized else limit.MOST_GRADIENT
+    overall = ratios[layers[0]]
+    if not (overall < limit.LEAST_GRADIENT or overall > most):
+        return None
+    grows = overall > most
+    layer = next(x for x, r in ratios.items() if (r > most if grows else r < limit.LEAST_GRADIENT))
+    effect = "would take far larger steps than the last" if grows else "would barely learn"
+    message = (
+        f"Going backward, the gradient has {'grown' if grows else 'shrunk'} to "
+        f"{ratios[layer]:.3g} times its size at {layer.name}{_until(layer, layers[0], overall)}, "
+        f"so the first layers {effect}. mxinit.suggest gives a start that evens it out."
+    )
+    kind = "exploding_gradient" if grows else "vanishing_gradient"
+    return Finding(kind, WARNING, layer.name, ratios[layer], message)
+
+
+CHECKS = (
+    *(duplicate_units, dead_units, saturated, exploding_signal, collapsed, alike_tokens),
+    *(constant_output, vanishing_signal, gradient_through_depth),
+)
+
+
+def along_main_paths(trace: Trace, is_varied: bool) -> tuple[list[Finding], list[str]]:
+    """The findings of all these checks, and those that could not run."""
+    routes = [Route(names, trace, is_varied) for names in trace.paths]
+    found = [finding for route in routes for check in CHECKS if (finding := check(route))]
+    skipped = []
+    if not any(route.body for route in routes):
+        skipped.append("the signal and the gradient through depth, as there is no hidden layer.")
+    elif not any(route.body and route.body[-1].grad_norm for route in routes):
+        reason = " ".join(trace.notes).removeprefix("No gradients: ")
+        reason = reason or "none gets past the last layer yet."
+        skipped.append(f"vanishing and exploding gradients, as {reason}")
+    if not is_varied:
+        skipped.append("collapsed outputs: pass a batch of different samples.")
+    return found, skipped
+
+
+def _first(layers: Iterable[LayerStats], test: Callable[[LayerStats], bool]) -> LayerStats | None:
+    return next(filter(test, layers), None)
+
+
+def _rms(layer: LayerStats) -> float:
+    return math.hypot(layer.mean, layer.std)
+
+
+def _until(layer: LayerStats, end: LayerStats, value: float) -> str:
+    return "" if layer is end else f", and {value:.2g} at {end.name}"

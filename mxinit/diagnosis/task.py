@@ -1,0 +1,195 @@
+"""The checks of the labels and the loss. They vary the last layers' outputs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+
+from ..measure.output import Tail, Values
+from ..measure.record import Recording
+from ..model import Replica
+from ..model.arrays import arrays_in, as_numpy
+from ..model.batch import Batch
+from ..model.nodes import Node
+from ..model.objective import Loss
+from . import thresholds as limit
+from .findings import ERROR, WARNING, Finding
+
+# By what share the loss changes with other labels.
+Change = Callable[[np.ndarray], float]
+
+
+class Task:
+    """A replica with a loss, and the recording of its pass."""
+
+    def __init__(self, replica: Replica, batch: Batch, loss: Loss | None, seen: Recording) -> None:
+        self.batch, self.trace, self.names = batch, seen.trace, seen.names
+        graph = replica.graph
+        self.heads = [node for node in graph.heads if node in seen.names]
+        bends = [n for n in graph.downstream(self.heads) if n.kind in ("activation", "softmax")]
+        #: The last activations, if any come after the last layers.
+        self.bends = [
+            n for n in graph.flow if n in bends and graph.downstream([n]).isdisjoint(bends)
+        ]
+        self.tail = Tail(replica, batch, loss, self.heads)
+        self.free_tail = lambda: Tail(replica, batch, loss, self.bends)
+        self.layer = seen.names[self.heads[-1]]
+
+    @cached_property
+    def constant(self) -> tuple[Values, float]:
+        """The best constant output, and its loss."""
+        constants, value = self.tail.best_constant(per_unit=False)
+        return self.tail.spread_out(constants), value
+
+
+def bad_label(task: Task) -> Finding | None:
+    """Labels that are not finite, or that the loss does not read as they are meant."""
+    labels = list(map(as_numpy, arrays_in(task.batch.label)))
+    count = sum(int((~np.isfinite(label)).sum()) for label in labels)
+    if count:
+        message = f"{count} of the labels are NaN or infinite. Drop or mask those samples."
+        return Finding("bad_label", ERROR, task.layer, count, message)
+    start, constant = task.constant
+    if not labels or constant == math.inf:
+        return None
+    # Random outputs of a fitting size, on which a change to a label has to show.
+    stream, size = np.random.RandomState(0), max(constant, 1) ** 0.5
+    centres = {node: x if size > 4 else 0 for node, x in start.items()}
+    outputs = {n: x + size * stream.standard_normal(n.shape) for n, x in centres.items()}
+    usual = task.tail.loss(outputs)
+    for place, label in enumerate(labels) if math.isfinite(usual) else ():
+
+        def change(other: np.ndarray, place: int = place) -> float:
+            return abs(task.tail.loss(outputs, {place: other}) - usual) / (abs(usual) or 1)
+
+        is_class = label.dtype.kind != "f" or not change(np.floor(label) + 0.25)
+        fault = _broadcast(task, label, change)
+        fault = fault or (
+            _no_class(task, label, change) if is_class else _out_of_reach(task, label)
+        )
+        if fault:
+            return Finding("bad_label", ERROR, task.layer, *fault)
+    return _unbounded_loss(task, outputs)
+
+
+def _broadcast(task: Task, label: np.ndarray, change: Change) -> tuple[float, str] | None:
+    """The loss reads the labels, but it makes no difference which sample has which."""
+    shuffled = np.random.RandomState(0).permutation(label.reshape(-1)).reshape(label.shape)
+    if (shuffled == label).all() or change(shuffled) > 1e-6 or not change(0 * label) > 1e-6:
+        return None
+    return label.size, (
+        f"The loss does not pair each label with its own output: labels of shape {label.shape} "
+        f"broadcast against an output of shape {task.heads[-1].shape}. Give both the same shape."
+    )
+
+
+def _no_class(task: Task, label: np.ndarray, change: Change) -> tuple[float, str] | None:
+    """The loss takes the labels as class numbers, and reads one of them as another."""
+    low, high = float(label.min()), float(label.max())
+    if not change(0 * label + (low == 0)):  # it does not read them at all
+        return None
+    if (label % 1).any():
+        return high, "The loss takes class numbers, but the labels have fractions, which it drops."
+    for value, other in ((high, high - 1), (low, 0)):
+        is_outside = value >= task.tail.units or value < 0
+        if is_outside and not change(np.where(label == value, other, label)):
+            return value, (
+                f"The labels run from {low:g} to {high:g}, but {task.layer} has no unit for class "
+                f"{value:g}, which MXNet reads as another without a word. Number the classes from "
+                "0, and give the last layer a unit for each."
+            )
+    return None
+
+
+def _out_of_reach(task: Task, label: np.ndarray) -> tuple[float, str] | None:
+    """Targets that lie beyond the bound of the last activation."""
+    for node in task.bends:
+        if node.curve and math.prod(node.shape) == label.size:
+            low, high = node.curve.bounds
+            if label.min() < low - 0.05 * np.ptp(label) or label.max() > high + 0.05 * np.ptp(
+                label
+            ):
+                return float(label.max()), (
+                    f"The labels run from {label.min():.3g} to {label.max():.3g}, but "
+                    f"{task.names[node]} gives only {low:.3g} to {high:.3g}. Rescale the labels, "
+                    "or remove that activation."
+                )
+    return None
+
+
+def _unbounded_loss(task: Task, outputs: Values) -> Finding | None:
+    slopes = task.tail.slope(outputs)[1]
+    near, far = (
+        task.tail.loss({node: -size * np.sign(slope) for node, slope in slopes.items()})
+        for size in (1e3, 1e4)
+    )
+    if not far < 5 * near < 0:
+        return None
+    message = (
+        "The loss has no minimum: it falls for ever as the output grows. A binary cross-entropy "
+        "does that with labels outside 0 to 1, and so does a loss that expects log-probabilities."
+    )
+    return Finding("bad_label", ERROR, task.layer, far, message)
+
+
+def limited_output(task: Task) -> Finding | None:
+    """A last activation that keeps the loss up, even if each sample chooses its output freely."""
+    if not task.bends or task.batch.label is None:
+        return None
+    start, constant = task.constant
+    reached = _floor(task.tail, task.tail.now, limit.MOST_FLOOR * constant)
+    if not 0 < limit.MOST_FLOOR * constant < reached:
+        return None
+    free = task.free_tail()
+    possible = max(_floor(free, free.now, 0), 0)
+    bar = possible + limit.MOST_FLOOR * (constant - possible)
+    if not reached > bar > possible:
+        return None
+    node = task.bends[-1]
+    if node.kind != "softmax" and not node.curve.is_rectifier:  # or it only began on a flat end
+        reached = min(reached, _floor(task.tail, start, bar))
+    message = (
+        f"Behind {task.names[node]}, the loss cannot fall below {reached:.3g}; without it, it could "
+        f"reach {possible:.2g}. Remove that {node.activation or node.kind}. Gluon's "
+        "cross-entropy losses apply their own softmax or sigmoid."
+    )
+    # A rectifier that is off for some samples may come on again.
+    severity = ERROR if not (node.curve and node.curve.is_rectifier) else WARNING
+    found = Finding("limited_output", severity, task.names[node], reached, message)
+    return found if reached > bar else None
+
+
+def _floor(tail: Tail, start: dict[Node, np.ndarray], enough: float) -> float:
+    lowest = math.inf
+    for _ in range(3):
+        step, lowest = tail.free_descent(start, start, by_sign=True)
+        if not step or lowest <= enough:
+            break
+        start = {node: start[node] + step[node] for node in start}
+    return lowest
+
+
+def high_loss(task: Task) -> Finding | None:
+    """A loss that starts far above that of the best constant output."""
+    loss, constant = task.trace.loss or 0, task.constant[1]
+    # A likelihood can be near zero or below it, without being small.
+    unit = abs(constant) if task.batch.label is not None and constant > 0 else max(abs(constant), 1)
+    if not unit or not loss - constant > limit.HIGH_LOSS * unit:
+        return None
+    level = task.tail.loss({n: np.full(x.shape, x.mean()) for n, x in task.tail.now.items()})
+    offset = min(abs(x.mean() - task.constant[0][n].mean()) for n, x in task.tail.now.items())
+    is_offset = level - constant > (loss - constant) / 2
+    advice = f"The output of {task.layer} is far too large. Use smaller weights, or mxinit.suggest."
+    if is_offset:
+        advice = (
+            f"The labels lie about {offset:.3g} from what {task.layer} gives. Standardize them, or "
+            "start that layer's bias at their level, as mxinit.suggest does with label= and loss=."
+        )
+    message = f"The loss starts at {loss:.3g}, where a constant output has {constant:.3g}. {advice}"
+    hopeless = (
+        is_offset and loss - constant > limit.HOPELESS_LOSS * unit and offset > limit.MOST_SIGNAL
+    )
+    return Finding("high_loss", ERROR if hopeless else WARNING, task.layer, loss, message)

@@ -1,0 +1,38 @@
+"""Every number that a verdict depends on. They were chosen on the tuning workloads alone."""
+
+# The signal is the std across samples. "At the end" is just before the last weighted layer.
+LEAST_SIGNAL = 0.003
+MOST_SIGNAL = 40
+MOST_OUTPUT = 1000
+LEAST_SHARE = 0.03  # of the signal in the values' RMS
+LEAST_TOKEN_SHARE = 0.03  # of the std across positions in the values' RMS
+HOPELESS_SIGNAL = 1e-5  # below this, or above the next, no rate makes up for it
+HOPELESS_GROWTH = 1000
+
+MOST_DEAD = 0.85
+MOST_SATURATED = 0.5
+HOPELESS_SATURATED = 0.7
+MOST_COPIES = 0.5
+
+# The gradient's norm at the start, over that at the end.
+LEAST_GRADIENT = 0.003
+MOST_GRADIENT = 100
+MOST_NORMALIZED_GRADIENT = 1000
+
+# What a first layer reads.
+LEAST_INPUT, MOST_INPUT = 0.01, 20  # its RMS
+MOST_FEATURE_RATIO = 30  # the largest feature's scale over the smallest's, leaving out the rarest
+MOST_OFFSET = 10  # the features' means over their variation
+
+# The loss at the start may lie above that of the best constant output by this many times it.
+HIGH_LOSS = 4
+HOPELESS_LOSS = 20
+MOST_FLOOR = 0.3  # the share of the possible drop in loss that the last activation may withhold
+
+WAKING_STEPS = 3
+TRIAL_STEPS, TRIALS = 20, 5
+LEAST_PROGRESS = 0.05  # the share by which a trial has to beat the start and a constant output
+RATE_TOO_LOW, RATE_FAR_TOO_LOW = 100, 1000  # the factor up to a rate that works
+
+# A run: the size of a weight's update in one step, over the size of the weight.
+LEAST_UPDATE, HEALTHY_UPDATE, MOST_UPDATE = 1e-6, 1e-3, 0.02

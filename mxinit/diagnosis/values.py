@@ -1,0 +1,76 @@
+"""The checks of the data, and of values that are not numbers."""
+
+from __future__ import annotations
+
+import math
+
+from ..measure.trace import Trace
+from . import thresholds as limit
+from .findings import ERROR, WARNING, Finding
+
+
+def non_finite(trace: Trace) -> Finding | None:
+    """Where NaN or infinity begins: in the data, a parameter, an output, the loss or a gradient."""
+
+    def found(layer: str, value: float, message: str) -> Finding:
+        return Finding("non_finite", ERROR, layer, value, message)
+
+    for read in (read for read in trace.inputs if not math.isfinite(read.rms)):
+        message = (
+            f"The data that {read.layer} reads holds NaN or infinity. Drop or fill those values."
+        )
+        return found(read.layer, read.rms, message)
+    for param in (param for param in trace.params if not math.isfinite(param.std)):
+        message = (
+            f"{param.path} holds NaN or infinity. Load an earlier checkpoint, and look for a bad "
+            "batch or too high a rate in the run that made this one."
+        )
+        return found(param.layer or param.path, param.std, message)
+    for layer in (layer for layer in trace.layers if not math.isfinite(layer.std)):
+        message = (
+            f"The output of {layer.name} holds NaN or infinity, so every update would too. If the "
+            "signal does not explode before it, look for a root, a logarithm or a division."
+        )
+        return found(layer.name, layer.std, message)
+    if trace.loss is not None and not math.isfinite(trace.loss):
+        message = (
+            "The loss is NaN or infinite, though the output is finite. Look in the loss for a "
+            "root, a logarithm or a division."
+        )
+        return found(trace.layers[-1].name, trace.loss, message)
+    for layer in reversed(trace.layers):
+        if layer.grad_std is not None and not math.isfinite(layer.grad_std):
+            message = (
+                f"The gradient at {layer.name} holds NaN or infinity, so one step would ruin the "
+                "weights. Look for a root, a logarithm or a division after it or in the loss."
+            )
+            return found(layer.name, layer.grad_std, message)
+    return None
+
+
+def unscaled_input(trace: Trace) -> Finding | None:
+    """Features that are far from unit scale, or from each other's, whatever the weights are."""
+    for read in trace.inputs:
+        if read.ratio > limit.MOST_FEATURE_RATIO:
+            value = read.ratio
+            fault = (
+                f"differ in scale by a factor of {value:.3g}; feature {read.largest} is the largest"
+            )
+        elif read.offset > limit.MOST_OFFSET:
+            value, fault = (
+                read.offset,
+                f"have means {read.offset:.3g} times as large as their spread",
+            )
+        elif (0 < read.rms < limit.LEAST_INPUT or read.rms > limit.MOST_INPUT) and not trace[
+            read.layer
+        ].feeds_norm:
+            value, fault = read.rms, f"have an RMS of {read.rms:.3g}, where about 1 is healthy"
+        else:
+            continue
+        message = (
+            f"The features that {read.layer} reads {fault}. No start makes up for that, "
+            "since a weight's steps grow with its input. Scale the data, each feature to a mean of "
+            "0 and a std of 1."
+        )
+        return Finding("unscaled_input", WARNING, read.layer, value, message)
+    return None

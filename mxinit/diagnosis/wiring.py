@@ -1,0 +1,142 @@
+"""The checks of how the layers are connected."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import mxnet as mx
+import numpy as np
+from mxnet.ndarray import NDArray
+
+from ..measure.record import Recording, project
+from ..model import Replica
+from ..model.arrays import arrays_in, as_numpy, classic, map_arrays, to_mxnet
+from ..model.batch import Batch
+from ..model.nodes import Node, Operator
+from ..model.objective import Loss
+from ..model.operators import operator
+from ..model.training import Training
+from . import thresholds as limit
+from .findings import ERROR, WARNING, Finding
+
+
+def no_gradient(
+    replica: Replica, batch: Batch, loss: Loss | None, seen: Recording
+) -> Finding | None:
+    """Weights that get no gradient, even after a few steps in which a zero could wake up."""
+    trace, graph = seen.trace, replica.graph
+    if trace.params and not any(param.trainable for param in trace.params):
+        message = "No parameter is trainable: all have grad_req='null' or lr_mult=0, or are fixed."
+        return Finding("no_gradient", ERROR, trace.layers[0].name, len(trace.params), message)
+    weights = (p for p in trace.params if p.trainable and replica.declared[p.name].role == "weight")
+    idle = {param.name: param for param in weights if not param.grad_norm}
+    if not idle or (trace.notes and "differentiable" not in trace.notes[0]):
+        return None
+    if not trace.notes:
+        for name in _woken(replica, batch, loss if trace.loss is not None else _projection):
+            idle.pop(name, None)
+    if not idle:
+        return None
+    # A head that the loss ignores, or a backbone under autograd.pause, may well be meant so.
+    reached = [node for node, name in seen.names.items() if trace[name].grad_norm]
+    starts = [n for n in graph.flow if n.weight in idle and n.recorded]
+    cut = [n for n in starts if not reached or not graph.downstream([n]).isdisjoint(reached)]
+    first = idle[cut[-1].weight or ""] if cut else next(iter(idle.values()))
+    cause = "The loss does not depend on it, or it runs under autograd.pause."
+    if cut:
+        cause = (
+            "Look after that layer for stop_gradient, detach or asnumpy, or for two zero layers "
+            "in a row, of which each waits for the other."
+        )
+    others = f", and so do {len(idle) - 1} more weights" * (len(idle) > 1)
+    message = f"{first.path} gets no gradient and will never learn{others}. {cause}"
+    severity = ERROR if cut else WARNING
+    return Finding("no_gradient", severity, first.layer or first.path, len(idle), message)
+
+
+def _woken(replica: Replica, batch: Batch, loss: Loss | None) -> set[str]:
+    before = replica.weights
+    replica.weights = {}
+    replica.load(before)
+    training = Training(replica, loss, mx.optimizer.Adam(1e-3, epsilon=1e-30), compiled=False)
+    woken: set[str] = set()
+    for _ in range(limit.WAKING_STEPS):
+        training.step(batch)
+        woken.update(name for name, slope in training.gradients.items() if as_numpy(slope).any())
+        if woken.issuperset(training.names):
+            break
+    replica.weights = before
+    return woken
+
+
+def _projection(result: Any, *_: Any) -> list[NDArray]:
+    return [head * classic(seed) for head, seed in zip(*project(result))]
+
+
+def mixed_samples(
+    replica: Replica, batch: Batch, own_loss: bool, seen: Recording
+) -> Finding | None:
+    """The first layer at which changing one sample changes the others."""
+    first = arrays_in(batch.inputs)[0]
+    axis = _sample_axis(replica, seen, first.shape)
+    values = np.moveaxis(first.asnumpy(), axis, 0) if first.stype == "default" else np.zeros(0)
+    other = next((row for row in values if (row != values[len(values) // 2]).any()), None)
+    if other is None:
+        return None
+    values[len(values) // 2] = other
+    changed = to_mxnet(np.moveaxis(values, 0, axis), replica.ctx)
+    inputs = map_arrays(lambda array: changed if array is first else array, batch.inputs)
+    ends = {path[-1] for path in seen.trace.paths if path}
+    watched = [n for n, name in seen.names.items() if name in ends or n in replica.graph.heads]
+
+    def spread_at(nodes: list[Node]) -> dict[Node, float]:
+        before, after = (
+            _outputs(replica, given, own_loss, nodes)
+            for given in (batch, replace(batch, inputs=inputs))
+        )
+        moved = {
+            n: np.abs(after[n] - x) > 1e-4 * np.abs(x).mean()
+            for n, x in before.items()
+            if n in after
+        }
+        return {
+            n: x.mean()
+            for n, x in moved.items()
+            if x.size >= len(values) and x.mean() > 1.01 / len(values)
+        }
+
+    if not spread_at(watched):
+        return None
+    node, share = next(iter(spread_at(list(seen.names)).items()))
+    hint = "Check the axes of the reshapes, softmaxes and sums before it."
+    if node.kind == "rnn":
+        hint = "A recurrent layer's default layout is TNC: for (batch, time, features), pass 'NTC'."
+    message = (
+        f"Changing one of {len(values)} samples changes {share:.0%} of the output of "
+        f"{seen.names[node]}, so samples leak into each other. {hint}"
+    )
+    return Finding("mixed_samples", WARNING, seen.names[node], float(share), message)
+
+
+def _sample_axis(replica: Replica, seen: Recording, shape: tuple[int, ...]) -> int:
+    """Where the graph has the samples, unless it ends with a result for each row of the input."""
+    axis = next((seen.axes[n][0] for n in replica.graph.flow if n.name == "<input 0>"), 0)
+    ends = (head.shape for head in replica.graph.heads)
+    per_row = axis and any(e[0] == shape[0] != shape[1] and e[:2] != shape[:2] for e in ends)
+    return 0 if per_row else axis
+
+
+def _outputs(replica: Replica, batch: Batch, own_loss: bool, nodes: list[Node]) -> dict[Node, Any]:
+    found, wanted = {}, set(nodes)
+
+    def visit(node: Node, inputs: list[NDArray], run: Operator) -> list[NDArray]:
+        if node.normalizes and "BatchNorm" in node.op:  # it mixes the samples by design
+            run = operator(node.op, {**node.attrs, "use_global_stats": "True"}, replica.ctx)
+        outputs = run(inputs)
+        if node in wanted:
+            found[node] = outputs[0].detach()
+        return outputs
+
+    replica.run(batch, visit, own_loss)
+    return {node: as_numpy(array) for node, array in found.items()}
