@@ -8,11 +8,13 @@ import mxnet as mx
 import numpy as np
 import pytest
 from mxnet import gluon
+from mxnet.gluon import nn
 
 from benchmarks.workloads import data, on_digits
 from benchmarks.workloads.nets import chain
 from tests import nets
-from tests.helpers import export, imported, python, small_cnn, small_symbol
+from tests.helpers import bound, export, imported, python, small_cnn, small_symbol
+from tests.schemes.test_scheme import Masked
 
 MODEL, PARAMS = "net-symbol.json", "net-0000.params"
 BATCH = data.digits()[0][:200]
@@ -126,8 +128,8 @@ def test_suggest_keeps_a_checkpoint_that_lacks_the_head_or_has_another(run, head
     body = {name: array for name, array in saved.items() if "dense30" not in name}
     other = {k: v[:head] for k, v in saved.items() if head and k not in body}
     mx.nd.save("body.params", {**body, **other})
-    code, out, _ = run(MODEL, "--data", "batch.npy", "--params", "body.params", "--suggest", "a")
-    assert code in (0, 1) and "it has no" in out
+    out = run(MODEL, "--data", "batch.npy", "--params", "body.params", "--suggest", "a")[1]
+    assert "it has no" in out
     net = imported(MODEL, PARAMS)
     report = mxinit.initialize(net, mxinit.load("a"), BATCH, force=True)
     assert {row.name for row in report.rows if row.rule == "kept"} == {k[4:] for k in body}
@@ -158,6 +160,62 @@ def test_other_exports(run, tmp_path, form):
     for extra in ([], ["--params", "net-0000.params"]):
         code, _, error = run(MODEL, "--data", "batch.npy", "--suggest", "fix.json", *extra)
         assert (code, error) == (0, "")
+
+
+def test_exports_in_half_precision_and_with_constants(run, tmp_path):
+    net = chain(nn.HybridLambda(lambda F, x: F.cast(x, "float16")), nn.Dense(3, dtype="float16"))
+    net.infer_shape(mx.nd.ones((2, 5)))
+    net.initialize()
+    net._cached_graph[1].save("half-symbol.json")
+    mx.nd.save("half.params", {f"arg:{k}": p.data() for k, p in net.collect_params().items()})
+    assert run("half-symbol.json", "--shape", "8,5", "--params", "half.params")[::2] == (0, "")
+    amp = mx.sym.FullyConnected(mx.sym.amp_cast(mx.sym.var("data"), "float16"), num_hidden=3)
+    mx.sym.amp_cast(amp, "float32").save("amp-symbol.json", remove_amp_cast=False)
+    assert run("amp-symbol.json", "--shape", "8,5", "--suggest", "fix.json")[::2] == (0, "")
+    masked = Masked()
+    masked.initialize()
+    export(masked, mx.nd.ones((2, 2)), tmp_path)
+    layers = json.loads(run(MODEL, "--shape", "8,2", "--json")[1])["layers"]
+    assert layers[-1]["dead"] == 0.5
+
+
+@pytest.mark.parametrize("kind", [mx.rnn.FusedRNNCell, mx.rnn.LSTMCell, mx.rnn.GRUCell])
+def test_a_recurrent_checkpoint_that_was_saved_gate_by_gate(run, kind):
+    cell = kind(6)
+    symbol = cell.unroll(3, mx.sym.var("data"), merge_outputs=True)[0]
+    module = bound(symbol, (8, 3, 5))
+    module.init_params(mxinit.Normal(0.5))
+    mx.rnn.save_rnn_checkpoint(cell, "rnn", 0, symbol, *module.get_params())
+    np.save("batch.npy", np.random.randn(8, 3, 5))
+    out = run("rnn-symbol.json", "--data", "batch.npy", "--params", "rnn-0000.params", "--json")[1]
+    expected = mxinit.record(module, np.load("batch.npy"))[-1].std
+    assert json.loads(out)["layers"][-1]["std"] == pytest.approx(expected)
+
+
+def test_old_json_is_upgraded_and_what_cannot_run_is_refused(run, tmp_path):
+    def checked(text):
+        (tmp_path / "m.json").write_text(text)
+        return run("m.json", "--shape", "16,20")
+
+    text = small_symbol().tojson()
+    old = json.loads(text.replace('"attrs": {\n', '"attr": {\n'))
+    assert checked(json.dumps({**old, "attrs": {"mxnet_version": ["int", 1100]}}))[0] == 0
+    graph = json.loads(text)
+    graph["nodes"][-1]["inputs"][0][1] = 7
+    assert "output 7 of fc2" in checked(json.dumps(graph))[2]
+    assert (
+        "quantized or fused"
+        in checked(text.replace("FullyConnected", "_sg_mkldnn_fully_connected"))[2]
+    )
+
+
+def test_check_shows_the_layers_and_says_when_made_up_data_may_be_the_cause(run):
+    out = run(MODEL, "--shape", "8,64")[1]
+    assert "dense29_relu" in out and "made up" in out and "--label and --loss" in out
+    np.save("labels.npy", np.arange(200) % 10 + 1)
+    code, out, _ = run(MODEL, *LABELLED)
+    assert code == 1 and "bad_label" in out and "--suggest" not in out
+    assert "no unit for class 10" in run(MODEL, *LABELLED, name="compare")[2]
 
 
 class Trap:

@@ -4,6 +4,8 @@ from mxinit import MxinitError, plot
 import numpy as np
 import pytest
 
+from benchmarks.workloads.nets import Transformer
+
 X = np.random.RandomState(0).randn(32, 8)
 
 
@@ -49,6 +51,15 @@ def test_training_uses_the_recorded_steps():
     for _ in range(7):
         recorder.observe(X)
     assert list(plot.training(recorder).axes[0].lines[0].get_xdata()) == [0, 3, 6]
+
+
+def test_depth_follows_the_main_path_and_training_shows_the_loss():
+    net, tokens = Transformer(3, True), np.arange(32).reshape(4, 8) % 10
+    mxinit.initialize(net, mxinit.Normal(0.1), tokens)
+    result = mxinit.record(net, tokens, loss=lambda out: out.square())
+    names = [label.get_text() for label in plot.depth(result).axes[0].get_xticklabels()]
+    assert len(names) == 9 and not any("softmax" in name or "relu" in name for name in names)
+    assert list(plot.training([result] * 2).axes[0].lines[0].get_ydata()) == [result.loss] * 2
 
 
 def test_report():

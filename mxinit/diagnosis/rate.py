@@ -42,6 +42,7 @@ class RateTrials:
         self._optimizer, self._constant, self._start = optimizer, constant, replica.weights
         self._left = limit.TRIAL_STEPS * limit.TRIALS
         schedule = optimizer.lr_scheduler
+        self.is_warming_up = bool(getattr(schedule, "warmup_steps", 0))
         self.given = self.at(getattr(schedule, "base_lr_orig", optimizer.lr))
 
     def at(self, rate: float) -> Trial:
@@ -64,7 +65,9 @@ class RateTrials:
     def learns(self, trial: Trial) -> bool:
         """Whether the loss has ended below both its start and that of a constant output."""
         bar = min(trial.losses[0], self._constant)
-        return trial.score() < bar - limit.LEAST_PROGRESS * abs(bar)
+        # After a spike, a small gain may be the work of the few units that survived it.
+        has_spiked = max(trial.losses) > trial.losses[0] + abs(trial.losses[0])
+        return trial.score() < bar - abs(bar) * (0.5 if has_spiked else limit.LEAST_PROGRESS)
 
 
 def learning_rate(trials: RateTrials, layer: str) -> Finding | None:
@@ -87,18 +90,17 @@ def learning_rate(trials: RateTrials, layer: str) -> Finding | None:
     working = next(filter(trials.learns, tried), None)
     if not working:
         return None
+    if working.rate < given.rate and trials.has_room():  # the first that works is on the edge
+        working = min(working, trials.at(notches(working.rate, -2)), key=Trial.score)
     remedy = f"At {working.rate:g} it falls to {working.score():.3g}: use about that rate."
     if working.rate < given.rate:
-        if trials.has_room():  # the first that works is often on the edge
-            working = min(working, trials.at(notches(working.rate, -2)), key=Trial.score)
-            remedy = f"At {working.rate:g} it falls to {working.score():.3g}: use about that rate."
         message = (
             f"At a rate of {given.rate:g}, the loss goes from {first:.3g} to "
             f"{given.losses[-1]:.3g} in {len(given.losses)} steps. {remedy}"
         )
         return Finding("rate_too_high", ERROR, layer, working.rate, message)
     factor = working.rate / (given.rate or 1e-30)
-    if factor < limit.RATE_TOO_LOW:
+    if factor < limit.RATE_TOO_LOW or trials.is_warming_up:
         return None
     message = (
         f"At a rate of {given.rate:g}, the loss stays at {given.losses[-1]:.3g} for "

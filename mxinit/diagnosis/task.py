@@ -57,8 +57,10 @@ def bad_label(task: Task) -> Finding | None:
         return None
     # Random outputs of a fitting size, on which a change to a label has to show.
     stream, size = np.random.RandomState(0), max(constant, 1) ** 0.5
-    centres = {node: x if size > 4 else 0 for node, x in start.items()}
-    outputs = {n: x + size * stream.standard_normal(n.shape) for n, x in centres.items()}
+    outputs, others = (
+        {n: x * (not task.bends) + size * stream.standard_normal(n.shape) for n, x in start.items()}
+        for _ in range(2)
+    )
     usual = task.tail.loss(outputs)
     for place, label in enumerate(labels) if math.isfinite(usual) else ():
 
@@ -66,10 +68,10 @@ def bad_label(task: Task) -> Finding | None:
             return abs(task.tail.loss(outputs, {place: other}) - usual) / (abs(usual) or 1)
 
         is_class = label.dtype.kind != "f" or not change(np.floor(label) + 0.25)
-        fault = _broadcast(task, label, change)
-        fault = fault or (
-            _no_class(task, label, change) if is_class else _out_of_reach(task, label)
-        )
+        fault = _no_class(task, label, change) if is_class else _out_of_reach(task, label)
+        broadcast = _broadcast(task, label, change)
+        if broadcast and not math.isclose(task.tail.loss(others), usual, rel_tol=1e-5):
+            fault = broadcast
         if fault:
             return Finding("bad_label", ERROR, task.layer, *fault)
     return _unbounded_loss(task, outputs)
@@ -152,8 +154,8 @@ def limited_output(task: Task) -> Finding | None:
     if node.kind != "softmax" and not node.curve.is_rectifier:  # or it only began on a flat end
         reached = min(reached, _floor(task.tail, start, bar))
     message = (
-        f"Behind {task.names[node]}, the loss cannot fall below {reached:.3g}; without it, it could "
-        f"reach {possible:.2g}. Remove that {node.activation or node.kind}. Gluon's "
+        f"Behind {task.names[node]}, the loss cannot fall below {reached:.3g}; without it, it "
+        f"could reach {possible:.2g}. Remove that {node.activation or node.kind}. Gluon's "
         "cross-entropy losses apply their own softmax or sigmoid."
     )
     # A rectifier that is off for some samples may come on again.

@@ -15,7 +15,7 @@ from ..model.arrays import as_numpy, to_mxnet
 from ..model.batch import Batch
 from ..schemes.report import Report
 from .keeping import kept_parameters
-from .rescaling import Site, rescale, unit_variance
+from .rescaling import Reached, rescale, unit_variance
 
 _RECURRENT = "recurrent: left as it was"
 
@@ -62,15 +62,15 @@ def _rescale(replica: Replica, batch: Batch, keep: Any) -> tuple[Report, dict[st
     kept, held = kept_parameters(replica.model, params, graph, keep), replica.model.values()
     statuses: dict[str, str] = {}
 
-    def decide(site: Site) -> dict[str, float]:
-        name = site.node.weight or ""
+    def decide(reached: Reached) -> dict[str, float]:
+        name = reached.node.weight or ""
         factors: dict[str, float] = {}
-        if site.node.is_recurrent:
+        if reached.node.is_recurrent:
             statuses[name] = _RECURRENT
         elif name in kept or not params[name].trainable:
             statuses[name] = kept.get(name, "frozen")
         else:
-            statuses[name], factors = unit_variance(site, kept)
+            statuses[name], factors = unit_variance(reached, kept)
         return factors
 
     rows, values = {}, {}

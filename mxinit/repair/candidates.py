@@ -18,7 +18,7 @@ from ..schemes.bound import BoundScheme
 from ..schemes.rule import Rule
 from ..schemes.scheme import Scheme
 from .keeping import keep_rules
-from .rescaling import Site, rescale, scale_of, unit_variance
+from .rescaling import Reached, rescale, scale_of, unit_variance
 from .rules import Choice, rules_for, scaled
 from .start import Starter
 from .suggest import suggestion
@@ -82,9 +82,11 @@ def _lsuv(starter: Starter, rules: list[Rule], seed: int) -> Scheme:
         choices = {name: Choice(scaled(Orthogonal(), gains.get(name, 1)), "") for name in names}
         return Scheme(rules + rules_for(params, choices), Orthogonal())
 
-    def decide(site: Site) -> dict[str, float]:
+    def decide(reached: Reached) -> dict[str, float]:
         return (
-            unit_variance(site, params)[1] if site.node.weight in layers - set(starter.kept) else {}
+            unit_variance(reached, params)[1]
+            if reached.node.weight in layers - set(starter.kept)
+            else {}
         )
 
     starter.start(starter.values(scheme({}), seed))

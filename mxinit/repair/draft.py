@@ -28,6 +28,7 @@ class Draft:
         self.choices: dict[str, Choice] = {}
         self.extra_rules: list[Rule] = []  # that follow the choices
         self.notes: list[str] = []
+        self.own: list[str] = []  # the parameters that are left to their own initializer on purpose
         #: The RMS that a layer's output is meant to have, where that is not about 1.
         self.sizes: dict[str, float] = {}
         #: The parameters whose scale is deliberate, and is not to be fitted to the data.

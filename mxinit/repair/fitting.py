@@ -7,6 +7,7 @@ import math
 import numpy as np
 from mxnet.ndarray import NDArray
 
+from ..diagnosis.thresholds import HIGH_LOSS
 from ..errors import MxinitError
 from ..initializers.base import arguments_of
 from ..initializers.constant import Constant
@@ -22,7 +23,7 @@ from ..model.nodes import Node, Operator
 from ..model.objective import backward, gradient_of, has_loss_layers
 from ..schemes.rule import Rule
 from .draft import ZERO, Draft
-from .rescaling import Site, rescale, scale_of
+from .rescaling import Reached, rescale, scale_of
 from .rules import rounded
 
 _TOLERATED_DRIFT = 4  # in a layer's RMS, before it gets a gain of its own
@@ -36,23 +37,16 @@ def restart(draft: Draft) -> None:
     draft.starter.start(draft.starter.values(draft.scheme(), 0))
 
 
-def wake_branches(draft: Draft) -> None:
+def wake_zeros(draft: Draft) -> None:
     """A parameter that starts at zero has to get a gradient, which a ReLU after it would block."""
-    starter = draft.starter
-    while draft.fallbacks:
+    starter, fallbacks, draft.fallbacks = draft.starter, draft.fallbacks, {}
+    if fallbacks:
         restart(draft)
-        run = starter.replica.run(starter.batch, own_loss=False)
-        if not backward(*project(run.result)):
-            return
-        found = {name: gradient_of(starter.replica.weights[name]) for name in draft.fallbacks}
-        stuck = [
-            name for name, slope in found.items() if slope is None or not as_numpy(slope).any()
-        ]
-        if not stuck:
-            return
-        # A zero that only waits for another one to move is fine, so ours give way first.
-        stuck = [name for name in stuck if name in draft.choices] or stuck
-        draft.choices.update({name: draft.fallbacks.pop(name) for name in stuck})
+        if backward(*project(starter.replica.run(starter.batch, own_loss=False).result)):
+            for name, fallback in fallbacks.items():
+                slope = gradient_of(starter.replica.weights[name])
+                if slope is None or not as_numpy(slope).any():
+                    draft.choices[name] = fallback
 
 
 def standardize_features(draft: Draft) -> None:
@@ -80,20 +74,20 @@ def fit_to_data(draft: Draft) -> None:
     """Scale each first layer to the data, and any other whose output is far from what was meant."""
     starter, later = draft.starter, draft.graph.behind_a_layer
 
-    def decide(site: Site) -> dict[str, float]:
-        node, name = site.node, scale_of(site.node)
+    def decide(reached: Reached) -> dict[str, float]:
+        node, name = reached.node, scale_of(reached.node)
         if node.is_recurrent and node not in later and not node.reads_state:
-            return _first_recurrent(draft, site)
+            return _first_recurrent(draft, reached)
         if name not in draft.choices or name in draft.settled or node.kind == "embedding":
             return {}
-        return (_later_layer if node in later else _first_layer)(draft, site, name)
+        return (_later_layer if node in later else _first_layer)(draft, reached, name)
 
     restart(draft)
     rescale(starter.replica, starter.batch, decide, starter.loss is None)
 
 
-def _first_recurrent(draft: Draft, site: Site) -> dict[str, float]:
-    name, size = site.node.weight or "", root_mean_square(site.inputs[0])
+def _first_recurrent(draft: Draft, reached: Reached) -> dict[str, float]:
+    name, size = reached.node.weight or "", root_mean_square(reached.inputs[0])
     layer = draft.params[name].layer
     if not size or abs(math.log(size)) < math.log(1.1) or name in draft.settled or not layer:
         return {}
@@ -103,37 +97,41 @@ def _first_recurrent(draft: Draft, site: Site) -> dict[str, float]:
     return {name: 1 / size}
 
 
-def _first_layer(draft: Draft, site: Site, name: str) -> dict[str, float]:
-    node = site.node
-    size = root_mean_square(site.inputs[node.product.data if node.product else 0])
+def _first_layer(draft: Draft, reached: Reached, name: str) -> dict[str, float]:
+    node = reached.node
+    size = root_mean_square(reached.inputs[node.product.data if node.product else 0])
     if isinstance(draft.choices[name].init, Standardized) or not size:
         return {}
-    factor = _unit_response(draft, site, name) / (1 if draft.graph.feeds_norm(node) else size)
+    factor = _unit_response(draft, reached, name) / (1 if draft.graph.feeds_norm(node) else size)
     if abs(math.log(factor)) < math.log(1.1):
         return {}
     draft.scale(name, factor, f"scaled to the data, whose RMS is {size:.3g}")
     return {name: factor}
 
 
-def _unit_response(draft: Draft, site: Site, name: str) -> float:
+def _unit_response(draft: Draft, reached: Reached, name: str) -> float:
     """The factor that undoes whatever a product does to its weight, such as scaling it."""
-    product = site.node.product
+    product = reached.node.product
     if not product or product.is_plain:
         return 1
     arguments = arguments_of(draft.choices[name].init)
     meant = gain_value(arguments.get("gain", arguments.get("value", 1)))
-    operand = as_numpy(site.inputs[product.operand])
+    operand = as_numpy(reached.inputs[product.operand])
     found = root_mean_square(operand[operand != 0]) * math.sqrt(product.fans[0])
     return meant / found if 0 < found < math.inf and not 0.8 < meant / found < 1.25 else 1
 
 
-def _later_layer(draft: Draft, site: Site, name: str) -> dict[str, float]:
-    factor = _unit_response(draft, site, name)
+def _later_layer(draft: Draft, reached: Reached, name: str) -> dict[str, float]:
+    factor = _unit_response(draft, reached, name)
     if factor != 1:
         draft.scale(name, rounded(factor, 1), "rescaled for what the layer does to its weight")
         factor = rounded(factor, 1)
-    drift = root_mean_square(site.output) * factor / draft.sizes.get(name, 1)
-    if not drift < math.inf or draft.graph.feeds_norm(site.node) or _is_quiet(draft, site.node):
+    drift = root_mean_square(reached.output) * factor / draft.sizes.get(name, 1)
+    if (
+        not drift < math.inf
+        or draft.graph.feeds_norm(reached.node)
+        or _is_quiet(draft, reached.node)
+    ):
         return {name: factor} if factor != 1 else {}
     if not drift > 1 / _MOST_CORRECTION:
         note = f"The signal is lost before {draft.params[name].path}, and no gain would restore it."
@@ -173,9 +171,14 @@ def fit_to_task(draft: Draft) -> None:
         step, lowest = tail.free_descent(tail.spread_out(constants), [node])
         step = step if lowest < least - abs(least) / 10 else None
         spread = (root_mean_square(step[node]) if step else 1) or 1
-        prior = node.bias and node.bias in draft.settled
-        offset = as_numpy(starter.replica.weights[node.bias or ""]).mean() if prior else 0
-        now = root_mean_square(tail.now[node] - offset)
+        prior = np.zeros(1)
+        if node.bias and node.bias in draft.settled:
+            prior = as_numpy(starter.replica.weights[node.bias]).mean(keepdims=True)
+            own = tail.loss(tail.spread_out({**constants, node.weight or "": prior}))
+            if own > least + HIGH_LOSS * abs(least) and node.bias not in starter.kept:
+                draft.settled.discard(node.bias)  # the author's bias is the fault
+                draft.choose(node.bias, ZERO, "its own initializer is far from the labels")
+        now = root_mean_square(tail.now[node] - prior)
         _scale_head(draft, node, spread / (now or spread), bool(step))
         _set_bias(draft, node, constants[node.weight or ""], spread)
 

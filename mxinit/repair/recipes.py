@@ -18,12 +18,11 @@ from ..model.arrays import standard_deviation
 from ..model.description import ROLE_VALUES, Param
 from ..model.nodes import KINDS, Node, upstream
 from ..schemes.rule import Rule
-from .chains import long_chains
 from .draft import ZERO, Draft
 from .rescaling import scale_of
 from .rules import Choice, rounded, scaled
 
-NORMALIZED_GAIN = 0.5
+_NORMALIZED_GAIN = 0.5  # before a norm layer the scale sets only how fast a weight turns
 _NEGLIGIBLE = 0.1  # a residual branch that is to be smaller than this starts at zero
 _LARGEST_HIDDEN_BIAS = 2  # beyond it, the activation that follows hardly sees the signal
 
@@ -40,15 +39,17 @@ def own_initializers(draft: Draft) -> None:
         usual = {"zeros": 0, "ones": 1}.get(str(param.own_init), np.nan)
         if param.own_init is None or usual == ROLE_VALUES.get(param.role) or name in draft.settled:
             continue
-        if not param.layer or param.role == "constant" or param.parts:
+        if param.role == "constant" or param.parts or not param.trainable:
             continue
         own, reset = as_initializer(param.own_init), ROLE_VALUES.get(param.role)
-        if _is_a_fault(own, param, name in on_main_path, name in heads):
+        if not param.layer and (own == ZERO or _is_random(own)):
+            continue  # it stays unless it turns out to be a table
+        if param.layer and _is_a_fault(own, param, name in on_main_path, name in heads):
             if reset is not None:
                 draft.choose(name, Constant(reset), "its own initializer would stop the signal")
         elif param.role != "weight" or not _is_random(own):
             draft.settled.add(name)
-            draft.notes.append(f"{param.path} keeps its own initializer.")
+            draft.own.append(name)
             if own == ZERO:
                 why = "from its own zeros it would never get a gradient"
                 draft.fallbacks[name] = Choice(Kaiming() if reset is None else Constant(1), why)
@@ -80,12 +81,10 @@ def gains(draft: Draft) -> None:
         activation = draft.activation_before(layer)
         gain, why = 1.0, "it reads a signal of about unit scale"
         if activation:
-            gain, why = (
-                activation.curve.gain(),
-                f"its gain makes up for the {activation.activation}",
-            )
+            gain = activation.curve.gain()
+            why = f"its gain makes up for the {activation.activation}"
         if draft.graph.feeds_norm(layer):
-            gain, why = NORMALIZED_GAIN, "a norm layer follows, and smaller weights learn faster"
+            gain, why = _NORMALIZED_GAIN, "a norm layer follows, and smaller weights learn faster"
         init = Kaiming(gain="relu" if abs(gain - 2**0.5) < 1e-3 else rounded(gain))
         draft.choose(name, init if len(draft.params[name].sizes) > 1 else Normal(1), why)
         if layer.product and layer.product.scale not in (name, None):
@@ -197,6 +196,3 @@ def _gamma_of(norm: Node) -> str | None:
     """The gamma that scales a norm layer's output. An export does not say that one is frozen."""
     fixed = norm.flag("fix_gamma", True) if "BatchNorm" in norm.op else norm.op == "InstanceNorm"
     return next((param.name for param in norm.params_at(1) if not fixed), None)
-
-
-RECIPES = (own_initializers, gains, long_chains, embeddings, recurrent_layers, residual_branches)

@@ -17,7 +17,7 @@ from ..model.nodes import Node, Operator, evaluate
 
 
 @dataclass(frozen=True)
-class Site:
+class Reached:
     """A layer at the first use of its weight, before it is rescaled."""
 
     node: Node
@@ -39,7 +39,7 @@ class Rescaled:
 def rescale(
     replica: Replica,
     batch: Batch,
-    decide: Callable[[Site], dict[str, float]],
+    decide: Callable[[Reached], dict[str, float]],
     own_loss: bool = True,
 ) -> dict[str, Rescaled]:
     """Multiply the replica's parameters by the factors that `decide` gives for each layer."""
@@ -51,7 +51,7 @@ def rescale(
             done[name].is_shared = True
         elif name:
             before = as_numpy(outputs[0]).astype(np.float64)
-            factors = decide(Site(node, inputs, before, run))
+            factors = decide(Reached(node, inputs, before, run))
             if name in factors and node.product:
                 factors.update(dict.fromkeys(node.product.parts, factors[name]))
             if factors:
@@ -80,19 +80,19 @@ def scale_of(node: Node) -> str | None:
     return node.product.scale if node.product else node.weight
 
 
-def unit_variance(site: Site, kept: Collection[str]) -> tuple[str, dict[str, float]]:
+def unit_variance(reached: Reached, kept: Collection[str]) -> tuple[str, dict[str, float]]:
     """The factor s such that s * product + bias has variance 1, or why there is none.
 
     This is LSUV (Mishkin and Matas 2016), solved and not iterated.
     """
-    node, output, product = site.node, site.output, site.output
+    node, output, product = reached.node, reached.output, reached.output
     weight, biases = scale_of(node) or "", [node.bias] if node.bias else []
     if not np.isfinite(output).all():
         return "not finite", {}
     if not weight:
         return "normalized: its output ignores the scale of its weight", {}
-    if biases and as_numpy(site.inputs[-1]).any():
-        unbiased = site.run([*site.inputs[:-1], classic(site.inputs[-1]).zeros_like()])
+    if biases and as_numpy(reached.inputs[-1]).any():
+        unbiased = reached.run([*reached.inputs[:-1], classic(reached.inputs[-1]).zeros_like()])
         product = as_numpy(unbiased[0]).astype(np.float64)
     bias = output - product
     if not product.var():

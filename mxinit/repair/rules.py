@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from glob import escape
@@ -43,15 +43,15 @@ def rules_for(params: dict[str, Param], choices: dict[str, Choice]) -> list[Rule
     alike = defaultdict(list)
     for param in params.values():
         alike[_place(param)].append(param)
-    rules = []
+    unplaced = {}
     by_position: dict[tuple[bool, str], dict[int, Choice]] = defaultdict(dict)
     for name, choice in choices.items():
-        param, place = params[name], _place(params[name])
+        place = _place(params[name])
         if place and all(choices.get(other.name) == choice for other in alike[place]):
             by_position[place[:2]][place[2]] = choice
         else:
-            role, why = None if param.role == "weight" else param.role, _said([param], choice)
-            rules.append(Rule(choice.init, path=escape(param.path), role=role, why=why))
+            unplaced[name] = choice
+    rules = _by_path(params, unplaced)
     for (is_product, kind), chosen in by_position.items():
         existing = {
             p[2]: group[0] for p, group in alike.items() if p and p[:2] == (is_product, kind)
@@ -67,6 +67,27 @@ def rules_for(params: dict[str, Param], choices: dict[str, Choice]) -> list[Rule
                     why=_said([existing[i] for i in run if chosen.get(i) == choice], choice),
                 )
             )
+    return rules
+
+
+def _by_path(params: dict[str, Param], choices: dict[str, Choice]) -> list[Rule]:
+    """By the end of the path if that picks no others, since an export's names end the same way."""
+    groups = defaultdict(list)
+    for name in choices:
+        groups[params[name].path.rpartition(".")[2], params[name].role].append(params[name])
+    rules = []
+    for (ending, kind), group in groups.items():
+        role = None if kind == "weight" else kind
+        common = Counter(choices[param.name] for param in group).most_common(1)[0][0]
+        shared = [param for param in group if choices[param.name] == common]
+        wide = Rule(common.init, path=f"*{escape(ending)}", role=role, why=_said(shared, common))
+        is_exact = sum(wide.matches(param, (0, 0)) for param in params.values()) == len(group)
+        for param in group:
+            choice = choices[param.name]
+            if not is_exact or choice != common:
+                why = _said([param], choice)
+                rules.append(Rule(choice.init, path=escape(param.path), role=role, why=why))
+        rules += [wide] * is_exact
     return rules
 
 

@@ -8,10 +8,24 @@ from typing import Any
 from ..model import Model, in_worker, open_model, replicate
 from ..model.objective import Loss
 from ..schemes.scheme import Scheme
+from . import fitting, recipes
+from .chains import long_chains
 from .draft import Draft
-from .fitting import fit_to_data, fit_to_task, standardize_features, wake_branches
-from .recipes import RECIPES
 from .start import Starter
+
+_STEPS = (
+    recipes.own_initializers,
+    recipes.gains,
+    long_chains,
+    recipes.embeddings,
+    recipes.recurrent_layers,
+    fitting.wake_zeros,  # the author's, before ours could block them
+    recipes.residual_branches,
+    fitting.standardize_features,
+    fitting.wake_zeros,
+    fitting.fit_to_data,
+    fitting.fit_to_task,
+)
 
 
 def suggest(
@@ -40,12 +54,15 @@ def _suggest(model: Model, data: Sequence[Any], label: Any, loss: Loss | None, k
 def suggestion(starter: Starter) -> Scheme:
     """The scheme for a replica."""
     draft = Draft(starter)
-    for step in (*RECIPES, standardize_features, wake_branches, fit_to_data, fit_to_task):
+    for step in _STEPS:
         step(draft)
-    unknown = [param.path for param in draft.unknown()]
-    if unknown:
-        listed = ", ".join(unknown[:8]) + f" and {len(unknown) - 8} more" * (len(unknown) > 8)
-        draft.notes.append(
-            f"Not understood, so left to their own initializer or the default: {listed}"
-        )
+    own = [draft.params[name] for name in draft.own if name not in draft.choices]
+    remarks = {
+        "These keep their own initializer, which looks deliberate": own,
+        "Not understood, so left to their own initializer or the default": draft.unknown(),
+    }
+    for remark, params in remarks.items():
+        if params:
+            more = f" and {len(params) - 8} more" * (len(params) > 8)
+            draft.notes.append(f"{remark}: {', '.join(p.path for p in params[:8])}{more}")
     return draft.scheme()

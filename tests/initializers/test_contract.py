@@ -37,6 +37,7 @@ CASES = [
     (mxinit.Mirrored(inputs=False), MATRIX),
     (mxinit.Sparse(0.5, 1), MATRIX),
     (mxinit.Bilinear(), KERNEL),
+    (mxinit.Standardized(mxinit.LeCun(), 1, list(range(1, 31))), MATRIX),
     (mxinit.LSTMBias(2), (16,)),
     (mxinit.PyTorchDefault(), KERNEL),
     (mxinit.KerasDefault(), KERNEL),

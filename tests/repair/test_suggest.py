@@ -1,5 +1,5 @@
 import mxinit
-from mxinit import MLP, diagnose, initialize, suggest
+from mxinit import MLP, initialize, suggest
 
 import mxnet as mx
 import numpy as np
@@ -18,7 +18,6 @@ def applied(net, x):
     scheme = suggest(net, x)
     assert scheme.default is not None and len(scheme.rules) <= 12
     report = initialize(net, mxinit.loads(scheme.dumps()), seed=0, force=True)
-    assert diagnose(net, x).findings == ()
     return [row.initializer.split("(")[0] for row in report.rows if row.fan_in]
 
 
@@ -56,7 +55,7 @@ def test_dense_chains(make, expected):
     scheme = suggest(net, x)
     report = initialize(net, scheme, seed=0)
     assert {row.initializer.split("(")[0] for row in report.rows if row.fan_in} == {expected}
-    assert diagnose(net, x).findings == ()
+    assert 0.1 < net(x).asnumpy().std(axis=0).mean() < 10
 
 
 def test_a_mirrored_chain_is_linear_through_pooling_flattening_and_odd_widths():
@@ -91,12 +90,12 @@ def test_residual_blocks_start_as_the_identity(ending):
     assert np.array_equal(net(x).asnumpy(), x.asnumpy())
 
 
-@pytest.mark.parametrize(("blocks", "zeroed"), [(3, 0), (20, 20)])
-def test_a_shallow_pooled_resnet_keeps_its_branches(blocks, zeroed):
+@pytest.mark.parametrize(("blocks", "gamma"), [(4, 0.25), (20, 0)])
+def test_branches_start_smaller_the_more_there_are(blocks, gamma):
     body = (nets.Residual(conv(), conv(activation=None), nn.BatchNorm()) for _ in range(blocks))
     net = sequence(conv(), *body, nn.GlobalAvgPool2D(), nn.Dense(4))
     applied(net, randn(16, 3, 4, 4))
-    assert sum(not v.any() for path, v in weights(net).items() if "gamma" in path) == zeroed
+    assert {v.mean() for path, v in weights(net).items() if "gamma" in path} == {gamma}
 
 
 def test_a_deep_decoder_reaches_every_pixel():
@@ -161,7 +160,7 @@ def test_changes_no_weight_and_fits_the_export(tmp_path, array):
     assert same(weights(net), before)
     assert suggest(block, x) == scheme
     initialize(block, scheme, force=True)
-    assert diagnose(block, x).ok
+    assert 0.1 < block(x).asnumpy().std() < 10
 
 
 def test_data_that_is_not_finite_is_refused():

@@ -1,0 +1,226 @@
+"""Each cause is named first, and its healthy twin raises nothing."""
+
+import itertools
+
+import mxinit
+from mxinit import ActivationRecorder, Kaiming, diagnose
+
+import mxnet as mx
+import numpy as np
+import pytest
+from mxnet import gluon
+from mxnet.gluon import nn
+
+from benchmarks.workloads import WORKLOADS, data, on_digits
+from benchmarks.workloads.nets import Residual, Transformer, chain, dense
+from tests.helpers import same, weights
+
+X, Y = data.digits()[0][:128].reshape(128, 64), data.digits()[1][:128]
+CE, L2, BCE = gluon.loss.SoftmaxCELoss(), gluon.loss.L2Loss(), gluon.loss.SigmoidBCELoss()
+ODD, ONE = Y % 2, Y.reshape(-1, 1) / 9
+
+
+def then(function, outputs=10):
+    return chain(dense(2, outputs), nn.HybridLambda(function))
+
+
+def between(function):
+    return chain(nn.Dense(32, "relu"), nn.HybridLambda(function), nn.Dense(10))
+
+
+def branch(*inits):
+    layers = (nn.Dense(64, "tanh", weight_initializer=init) for init in inits)
+    return chain(nn.Dense(64), chain(*layers, kind=Residual), nn.Dense(10))
+
+
+def recurrent(layout):
+    return chain(gluon.rnn.LSTM(16, layout=layout), nn.Dense(10))
+
+
+def judged(net, x=X, label=Y, loss=CE, init=None, **settings):
+    mxinit.initialize(net, init or Kaiming(), x, seed=0)
+    return diagnose(net, x, label=label, loss=loss, **settings)
+
+
+def with_id_column(scale):
+    return judged(dense(1, 10), np.column_stack([np.arange(128) * scale, X]))
+
+
+def sgd(rate):
+    return judged(dense(2, 10), optimizer=mx.optimizer.SGD(learning_rate=rate, momentum=0.9))
+
+
+def with_variance(value):
+    net = chain(nn.Dense(8), nn.BatchNorm(), nn.Dense(10))
+    judged(net)
+    net[1].running_var.set_data(mx.nd.full(8, value))
+    return diagnose(net, X)
+
+
+def transformer(init):
+    net, (tokens, reverse) = Transformer(12, False), (x[:64] for x in data.reversal())
+    return judged(net, tokens, reverse, init=init or mxinit.suggest(net, tokens))
+
+
+def subtraction(label):
+    return judged(dense(1, 1), label=label, loss=lambda y, t: (y - t).square().mean())
+
+
+SEQUENCES = X.reshape(128, 8, 8)
+# The kind, and then the fault and its healthy twin.
+PAIRS = [
+    ("no_gradient", lambda cut: judged(between(lambda F, h: F.BlockGrad(h) if cut else h)), 1, 0),
+    ("no_gradient", lambda first: judged(branch(first, "zeros")), "zeros", None),
+    ("high_loss", lambda shift: judged(dense(1, 1), label=ONE + shift, loss=L2), 1e5, 0),
+    ("limited_output", lambda f: judged(then(f)), lambda F, h: F.softmax(h), lambda F, h: h / 2),
+    ("limited_output", lambda f: judged(then(f)), lambda F, h: F.relu(h), lambda F, h: h * 1),
+    (
+        "limited_output",
+        lambda loss: judged(then("sigmoid", 1), label=ODD, loss=loss),
+        BCE,
+        gluon.loss.SigmoidBCELoss(from_sigmoid=True),
+    ),
+    (
+        "limited_output",
+        lambda loss: judged(then("softmax"), loss=loss),
+        CE,
+        lambda chances, y: -mx.nd.pick(chances, y).log(),
+    ),
+    ("bad_label", lambda y: judged(dense(1, 10), label=y), Y + 1, Y),
+    ("bad_label", lambda y: judged(dense(1, 10), label=y), Y / 9, Y // 2),
+    ("bad_label", lambda y: judged(dense(1, 10), label=y), np.where(Y == 3, np.nan, Y), Y),
+    ("bad_label", lambda y: judged(dense(1, 1), label=y, loss=BCE), 2 * ODD - 1, ODD),
+    ("bad_label", lambda y: judged(then("sigmoid", 1), label=y, loss=L2), 9 * ONE, ONE),
+    (
+        "bad_label",
+        lambda loss: judged(dense(1, 10), label=Y - 1, loss=loss),
+        CE,
+        lambda out, y: CE(out, y) * (y >= 0),
+    ),
+    ("bad_label", subtraction, ONE.ravel(), ONE),
+    (
+        "unscaled_input",
+        lambda f: judged(chain(nn.HybridLambda(f), dense(1, 10)), 255 * X),
+        lambda F, h: h * 1,
+        lambda F, h: h / 255,
+    ),
+    ("unscaled_input", with_id_column, 100, 0.01),
+    ("mixed_samples", lambda layout: judged(recurrent(layout), SEQUENCES), "TNC", "NTC"),
+    (
+        "mixed_samples",
+        lambda layer: judged(chain(nn.Dense(8), layer, nn.Dense(10))),
+        nn.HybridLambda(lambda F, h: F.softmax(h, axis=0) * 99),
+        nn.BatchNorm(),
+    ),
+    ("collapsed", lambda units: judged(then("softmax", units), label=None, loss=None), 1, 2),
+    ("collapsed", transformer, mxinit.Normal(0.3), None),
+    ("non_finite", with_variance, np.nan, 1),
+    ("rate_too_high", sgd, 3, 0.01),
+    ("rate_too_low", sgd, 1e-7, 0.003),
+]
+
+
+@pytest.mark.parametrize(("kind", "judge", "fault", "twin"), PAIRS, ids=[pair[0] for pair in PAIRS])
+def test_the_cause_comes_first_and_its_twin_is_healthy(kind, judge, fault, twin):
+    assert [finding.kind for finding in judge(fault).findings[:1]] == [kind]
+    assert judge(twin).findings == ()
+
+
+def test_time_major_data_is_not_mixed():
+    net = chain(gluon.rnn.GRU(8), nn.Dense(10, flatten=False))
+    assert judged(net, SEQUENCES.swapaxes(0, 1), np.tile(Y, (8, 1))).findings == ()
+
+
+@pytest.mark.parametrize("rate", [3, 1e-7])
+def test_the_rate_that_a_finding_names_trains(rate):
+    work = on_digits("plain", lambda: dense(2, 10))
+    assert work.train(work.started(Kaiming()), sgd(rate).findings[0].value, 150)[0] < 1
+
+
+def test_units_that_a_rate_has_killed_blame_the_rate_and_leave_the_trainer():
+    work = on_digits("plain", lambda: dense(2, 10))
+    net = work.started(Kaiming())
+    work.train(net, 2, 30)
+    trainer = net[0].weight._trainer
+    before = weights(net), trainer.optimizer.num_update
+    result = diagnose(net, X, label=Y, loss=CE, optimizer=trainer)
+    assert result.findings[0].kind == "rate_too_high" and "Kaiming" not in str(result)
+    assert same(weights(net), before[0]) and trainer.optimizer.num_update == before[1]
+
+
+def test_the_verdict_says_which_argument_would_check_more():
+    said = " ".join(judged(dense(1, 10), label=None, loss=None).skipped)
+    assert "label=" in said and "optimizer=" in said
+    assert sgd(0.01).skipped == ()
+
+
+def test_a_net_that_returns_its_loss_is_followed_to_its_last_layer():
+    work = WORKLOADS["forecaster"]
+    assert not diagnose(work.started(mxinit.Normal(1e-3)), *work.task()[0]).ok
+
+
+def run(rates, poisoned=None, name="3 ReLU layers", **settings):
+    """A recorder that has watched a run with these rates, step by step."""
+    work = WORKLOADS[name]
+    model = work.started(Kaiming())
+    recorder, (step, optimizer) = ActivationRecorder(model, **settings), work.stepper(model, 0.01)
+    for number, (rate, (x, y)) in enumerate(zip(rates, work.batches())):
+        optimizer.set_learning_rate(rate)
+        x = x * np.nan if number == poisoned else x
+        recorder.observe(x, label=y, loss=work.loss)
+        step(x, y)
+    return recorder
+
+
+@pytest.mark.parametrize("name", ["3 ReLU layers", "Module, classes"])
+def test_a_run_is_judged_from_the_step_at_which_it_goes_wrong(name):
+    assert run([0.01] * 100, name=name, every=5).diagnose().findings == ()
+    first = run([0.01] * 60 + [3] * 30, name=name, every=5).diagnose().findings[0]
+    assert first.kind == "rate_too_high" and 60 <= first.step <= 70
+    assert run([1e-9] * 30, name=name, every=5).diagnose().findings[0].kind == "rate_too_low"
+
+
+def test_the_first_nan_of_a_run_has_its_step_and_its_layer():
+    recorder = run([0.01] * 12, poisoned=7)
+    (finding,) = recorder.diagnose().findings
+    assert (finding.kind, finding.step) == ("non_finite", 7) and "The data" in finding.message
+    assert finding.layer == recorder.traces[0][0].name
+
+
+def test_an_update_is_the_real_step_over_the_weights_size():
+    param = run([0.01] * 2).traces[0].params[0]
+    expected = 0.01 / 32 * param.grad_std / param.std
+    assert param.update == pytest.approx(expected, rel=0.02)
+
+
+def test_a_layer_that_the_trainer_lacks():
+    net = dense(2, 10)
+    mxinit.initialize(net, Kaiming(), X)
+    trainer, recorder = gluon.Trainer(net[1:].collect_params(), "sgd"), ActivationRecorder(net)
+    for _ in range(4):
+        recorder.observe(X, label=Y, loss=CE)
+        with mx.autograd.record():
+            error = CE(net(mx.nd.array(X)), mx.nd.array(Y))
+        error.backward()
+        trainer.step(128)
+    assert "0.weight has a gradient, but has not changed" in recorder.diagnose().findings[0].message
+
+
+def test_a_long_run_keeps_a_bounded_number_of_traces_that_span_it():
+    steps = [t.step for t in run(itertools.repeat(0.01, 100), max_traces=10).traces]
+    assert len(steps) <= 10 and (steps[0], steps[-1]) == (0, 99) and max(np.diff(steps)) <= 32
+
+
+def test_tensorboard_reads_what_the_recorder_wrote(tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+    from tensorboardX import SummaryWriter
+
+    with SummaryWriter(str(tmp_path)) as writer:
+        traces = run([0.01] * 5, every=2, writer=writer).traces
+    events, layer = EventAccumulator(str(tmp_path), {"histograms": 0}).Reload(), traces[1][0]
+    assert [(e.step, e.value) for e in events.Scalars("loss")] == [
+        (trace.step, pytest.approx(trace.loss)) for trace in traces
+    ]
+    assert events.Scalars("update/0.weight")[1].value == pytest.approx(traces[1].params[0].update)
+    histogram = events.Histograms(f"values/{layer.name}")[1].histogram_value
+    assert histogram.bucket == layer.histogram.counts.tolist()
