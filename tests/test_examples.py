@@ -58,8 +58,12 @@ def test_the_code_and_the_links_of_a_page(page):
             exec(compile(code, str(page), "exec"), variables)
         elif language == "json":
             variables["mxinit"].loads(code)
-        for command in re.findall(r"^mxinit ((?:check|compare) .*)", code, re.M) if language == "sh" else ():
-            is_dead = "net-symbol.json" in command and "check" in command and "--init" not in command
+        for command in (
+            re.findall(r"^mxinit ((?:check|compare) .*)", code, re.M) if language == "sh" else ()
+        ):
+            is_dead = (
+                "net-symbol.json" in command and "check" in command and "--init" not in command
+            )
             assert cli.main(shlex.split(command)) == (cli.FAILING if is_dead else cli.OK)
     links = re.findall(r"\]\(([^):#]+)[)#]", text)
     assert [link for link in links if not os.path.exists(page.parent / link)] == []

@@ -18,7 +18,7 @@ OF_THE_START = (
 )
 _SIGNAL_LOST = ("duplicate_units", "dead_units", "saturated", "collapsed", "vanishing_signal")
 _RATE = ("rate_too_high", "rate_too_low")
-# Causes come before what may follow from them. Within a tier, the earlier layer comes first.
+# Causes come before what may follow from them.
 _TIERS = (
     ("bad_label", "limited_output", "mixed_samples"),
     ("unscaled_input",),
@@ -29,6 +29,12 @@ _TIERS = (
     ("high_loss",),
     ("rate_too_low",),
 )
+# These are symptoms only of the kinds given. Without one of those, they are a cause themselves.
+_SYMPTOMS_OF = {
+    "non_finite": ("exploding_signal", "rate_too_high"),
+    "no_gradient": (),
+    "rate_too_low": ("vanishing_signal", "vanishing_gradient"),
+}
 # For each kind, the findings that explain it, so that it is left out.
 _EXPLAINED_BY = {
     "no_gradient": (*_SIGNAL_LOST, "limited_output", "non_finite"),
@@ -90,11 +96,18 @@ class Diagnosis(Table):
 def ranked(found: Iterable[Finding], trace: Trace) -> tuple[Finding, ...]:
     """One finding of each kind, causes first, without those that another one explains."""
     place = {layer.name: position for position, layer in enumerate(trace.layers)}
-    tier = {kind: level for level, kinds in enumerate(_TIERS) for kind in kinds}
+    tier: dict[str, float] = {kind: level for level, kinds in enumerate(_TIERS) for kind in kinds}
     by_kind: dict[str, Finding] = {}
     for finding in sorted(found, key=lambda f: (f.severity != ERROR, place.get(f.layer, 0))):
         by_kind.setdefault(finding.kind, finding)
     kept = [f for f in by_kind.values() if not _is_explained(f, by_kind, place)]
+    for kind, causes in _SYMPTOMS_OF.items():
+        if (
+            kind in by_kind
+            and by_kind[kind].severity == ERROR
+            and by_kind.keys().isdisjoint(causes)
+        ):
+            tier[kind] = 0.5
     return tuple(sorted(kept, key=lambda f: (tier[f.kind], f.severity != ERROR)))
 
 

@@ -49,7 +49,9 @@ def exploding_signal(route: Route) -> Finding | None:
         f"{_until(layer, end, route.signal(end))}; about 1 is healthy. The first updates would be "
         f"far too large. {_SMALLER}"
     )
-    severity = ERROR if route.signal(end) > limit.HOPELESS_GROWTH else WARNING
+    severity = (
+        ERROR if max(map(route.signal, [end, *route.tail])) > limit.HOPELESS_GROWTH else WARNING
+    )
     return Finding("exploding_signal", severity, layer.name, route.signal(layer), message)
 
 

@@ -179,11 +179,15 @@ def high_loss(task: Task) -> Finding | None:
     loss, constant = task.trace.loss or 0, task.constant[1]
     # A likelihood can be near zero or below it, without being small.
     unit = abs(constant) if task.batch.label is not None and constant > 0 else max(abs(constant), 1)
-    if not unit or not loss - constant > limit.HIGH_LOSS * unit:
+    if not unit or not loss - constant > unit / 2:
         return None
-    level = task.tail.loss({n: np.full(x.shape, x.mean()) for n, x in task.tail.now.items()})
-    offset = min(abs(x.mean() - task.constant[0][n].mean()) for n, x in task.tail.now.items())
+    now, best = task.tail.now, task.constant[0]
+    level = task.tail.loss({node: np.full(x.shape, x.mean()) for node, x in now.items()})
     is_offset = level - constant > (loss - constant) / 2
+    offset = max(abs(x.mean() - best[node].mean()) for node, x in now.items())
+    is_far = is_offset and offset > limit.FAR_LABELS and not task.bends
+    if not (is_far or loss - constant > limit.HIGH_LOSS * unit):
+        return None
     advice = f"The output of {task.layer} is far too large. Use smaller weights, or mxinit.suggest."
     if is_offset:
         advice = (
@@ -191,7 +195,5 @@ def high_loss(task: Task) -> Finding | None:
             "start that layer's bias at their level, as mxinit.suggest does with label= and loss=."
         )
     message = f"The loss starts at {loss:.3g}, where a constant output has {constant:.3g}. {advice}"
-    hopeless = (
-        is_offset and loss - constant > limit.HOPELESS_LOSS * unit and offset > limit.MOST_SIGNAL
-    )
+    hopeless = is_far or loss - constant > limit.HOPELESS_LOSS * unit
     return Finding("high_loss", ERROR if hopeless else WARNING, task.layer, loss, message)

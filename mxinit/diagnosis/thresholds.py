@@ -1,13 +1,10 @@
 """Every number that a verdict depends on. They were chosen on the tuning workloads alone."""
 
 # The signal is the std across samples. "At the end" is just before the last weighted layer.
-LEAST_SIGNAL = 0.003
-MOST_SIGNAL = 40
-MOST_OUTPUT = 1000
-LEAST_SHARE = 0.03  # of the signal in the values' RMS
+LEAST_SIGNAL, HOPELESS_SIGNAL = 0.003, 1e-4  # from a warning, and from an error
+MOST_SIGNAL, HOPELESS_GROWTH = 40, 300
+LEAST_SHARE = 0.01  # of the signal in the values' RMS
 LEAST_TOKEN_SHARE = 0.03  # of the std across positions in the values' RMS
-HOPELESS_SIGNAL = 1e-5  # below this, or above the next, no rate makes up for it
-HOPELESS_GROWTH = 1000
 
 MOST_DEAD = 0.85
 MOST_SATURATED = 0.5
@@ -25,8 +22,8 @@ MOST_FEATURE_RATIO = 30  # the largest feature's scale over the smallest's, leav
 MOST_OFFSET = 10  # the features' means over their variation
 
 # The loss at the start may lie above that of the best constant output by this many times it.
-HIGH_LOSS = 4
-HOPELESS_LOSS = 20
+HIGH_LOSS, HOPELESS_LOSS = 4, 100
+FAR_LABELS = 40  # the distance from the output at which a bias no longer gets there
 MOST_FLOOR = 0.3  # the share of the possible drop in loss that the last activation may withhold
 
 WAKING_STEPS = 3

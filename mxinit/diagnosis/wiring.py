@@ -87,8 +87,7 @@ def mixed_samples(
     values[len(values) // 2] = other
     changed = to_mxnet(np.moveaxis(values, 0, axis), replica.ctx)
     inputs = map_arrays(lambda array: changed if array is first else array, batch.inputs)
-    ends = {path[-1] for path in seen.trace.paths if path}
-    watched = [n for n, name in seen.names.items() if name in ends or n in replica.graph.heads]
+    graph = replica.graph
 
     def spread_at(nodes: list[Node]) -> dict[Node, float]:
         before, after = (
@@ -96,7 +95,7 @@ def mixed_samples(
             for given in (batch, replace(batch, inputs=inputs))
         )
         moved = {
-            n: np.abs(after[n] - x) > 1e-4 * np.abs(x).mean()
+            n: np.abs(after[n] - x) > 1e-6 * np.abs(x).mean()
             for n, x in before.items()
             if n in after
         }
@@ -106,17 +105,18 @@ def mixed_samples(
             if x.size >= len(values) and x.mean() > 1.01 / len(values)
         }
 
-    if not spread_at(watched):
+    if not spread_at([*graph.heads, *graph.outputs]):
         return None
-    node, share = next(iter(spread_at(list(seen.names)).items()))
+    node, share = next(iter(spread_at([*seen.names, *graph.outputs]).items()))
+    name = seen.names.get(node, node.label)
     hint = "Check the axes of the reshapes, softmaxes and sums before it."
     if node.kind == "rnn":
         hint = "A recurrent layer's default layout is TNC: for (batch, time, features), pass 'NTC'."
     message = (
         f"Changing one of {len(values)} samples changes {share:.0%} of the output of "
-        f"{seen.names[node]}, so samples leak into each other. {hint}"
+        f"{name}, so samples leak into each other. {hint}"
     )
-    return Finding("mixed_samples", WARNING, seen.names[node], float(share), message)
+    return Finding("mixed_samples", WARNING, name, float(share), message)
 
 
 def _sample_axis(replica: Replica, seen: Recording, shape: tuple[int, ...]) -> int:

@@ -15,7 +15,7 @@ from mxnet.ndarray import NDArray
 from .arrays import form_of, invoke, op_handle
 from .interception import VIEWS, listening
 from .nodes import KINDS, WEIGHTED, Node, Operator
-from .operators import operator
+from .operators import operator, recording_of
 from .products import may_be_product
 from .worker import check_cancelled
 
@@ -71,7 +71,8 @@ class Redirect:
     def on_operator(self, run: Callable[..., Any], *args: Any) -> Any:
         """Run an operator on the replica's weights."""
         op, inputs, keys, values, out, *form = args
-        result = run(op, list(map(self._ours, inputs)), keys, values, self._ours(out), *form)
+        with recording_of(_op_name(op)):
+            result = run(op, list(map(self._ours, inputs)), keys, values, self._ours(out), *form)
         if out is None and isinstance(result, NDArray):
             result.handle.made_here = True
         return result

@@ -173,6 +173,8 @@ class GluonReplica(Replica):
                 except Exception:  # user code may do anything when it meets a symbol
                     self._trainee()
                     self._trainees[compiled] = self._copier
+            else:
+                twin.hybridize(False)
         self._copier = self._trainees[compiled]
         return self._copier(self.model.source)(*batch.inputs)
 

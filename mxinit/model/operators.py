@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+import re
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from typing import Any
+
 import mxnet as mx
 import numpy as np
 from mxnet.base import _is_np_op
@@ -10,6 +15,8 @@ from mxnet.ndarray import NDArray
 from ..errors import MxinitError
 from .arrays import classic, form_of, invoke, op_handle
 from .nodes import KINDS, WEIGHTED, Operator
+
+_AS_IT_IS = nullcontext()
 
 
 def operator(op: str, attrs: dict[str, str], ctx: mx.Context) -> Operator:
@@ -28,11 +35,25 @@ def operator(op: str, attrs: dict[str, str], ctx: mx.Context) -> Operator:
             inputs = [
                 x if form_of(x)[1] == dtype else mx.nd.cast(classic(x), dtype) for x in inputs
             ]
-        outputs = invoke(handle, inputs, keys, values, None, is_np, True)
+        with recording_of(op):
+            outputs = invoke(handle, inputs, keys, values, None, is_np, True)
         outputs[0].handle.form = outputs[0].shape, np.dtype(outputs[0].dtype), ctx
         return outputs
 
     return run
+
+
+def recording_of(op: str) -> AbstractContextManager[Any]:
+    """Hides an operator from autograd if its gradient is zero.
+
+    MXNet's backward pass crashes where only such zeros reach a residual sum.
+    """
+    return mx.autograd.pause(mx.autograd.is_training()) if _is_flat(op) else _AS_IT_IS
+
+
+@cache
+def _is_flat(op: str) -> bool:
+    return bool(re.search(r"BlockGrad|arg(max|min|sort)|_sample_|equal|greater|less|one_hot", op))
 
 
 def without_dropout(op: str, attrs: dict[str, str]) -> dict[str, str]:

@@ -126,6 +126,11 @@ def test_the_cause_comes_first_and_its_twin_is_healthy(kind, judge, fault, twin)
     assert judge(twin).findings == ()
 
 
+def test_a_cut_behind_a_residual_sum_on_which_mxnet_itself_crashes():
+    net = chain(branch(None, None)[:2], nn.HybridLambda("stop_gradient"), nn.Dense(10))
+    assert judged(net).findings[0].kind == "no_gradient"
+
+
 def test_time_major_data_is_not_mixed():
     net = chain(gluon.rnn.GRU(8), nn.Dense(10, flatten=False))
     assert judged(net, SEQUENCES.swapaxes(0, 1), np.tile(Y, (8, 1))).findings == ()
