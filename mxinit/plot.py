@@ -154,7 +154,8 @@ def training(recorded: Any, statistics: Sequence[str] = ("signal", "grad_std", "
             steps, np.where(np.isfinite(losses), losses, np.nan), ".-", markersize=3, color="0.2"
         )
         axes[0].set(title="loss", xlabel="step")
-        if (losses[np.isfinite(losses)] > 0).all():
+        finite = losses[np.isfinite(losses)]
+        if finite.size and 0 < 10 * finite.min() < finite.max():
             _log_scale(axes[0], [_positive(losses)])
         axes = axes[1:]
     shades = matplotlib.cm.ScalarMappable(matplotlib.colors.Normalize(1, len(names)), "viridis")
@@ -168,6 +169,8 @@ def training(recorded: Any, statistics: Sequence[str] = ("signal", "grad_std", "
         ax.set(title=statistic, xlabel="step")
         if logarithmic:
             _log_scale(ax, [line.get_ydata() for line in ax.lines])
+        elif statistic != "mean":
+            ax.set_ylim(-0.03, 1.03)
     if len(names) > _MOST_PANELS:
         figure.colorbar(shades, ax=axes, label="layers and activations, in call order")
     else:
@@ -195,7 +198,7 @@ def comparison(result: Any) -> Figure:
         scores = [np.nan if t.diverges else t.score(steps) for t in trials[row.name]]
         rates.plot(list(row.curves), scores, "o-", color=color, markersize=4)
         lost = [trial.rate for trial in trials[row.name] if trial.diverges]
-        top = {"transform": rates.get_xaxis_transform(), "clip_on": False}
+        top = {"transform": rates.get_xaxis_transform()}
         rates.plot(lost, [0.98 - 0.03 * rows.index(row)] * len(lost), "x", color=color, **top)
     curves.set(title="Training loss, at each start's best rate", xlabel="step")
     rates.set(title=f"Loss after {steps} steps (× diverges)", xlabel="learning rate", xscale="log")
@@ -248,8 +251,8 @@ def _log_scale(ax: Any, series: list[np.ndarray]) -> None:
     if np.isfinite(values).any():
         ax.set_yscale("log")
         low, high = np.nanmin(values), np.nanmax(values)
-        if high < 10 * low:  # or noise of a few percent would fill the plot
-            ax.set_ylim(low / 4, high * 4)
+        if high < 100 * low:  # or noise of a few percent would fill the plot
+            ax.set_ylim(10 ** np.floor(np.log10(low / 1.2)), 10 ** np.ceil(np.log10(high * 1.2)))
         ax.grid(axis="y", color="0.92")
     else:
         ax.text(0.5, 0.5, "all zero or not finite", ha="center", transform=ax.transAxes)

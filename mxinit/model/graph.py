@@ -100,15 +100,13 @@ class Graph:
         It takes the shortcut around a residual branch, and never leads through a gate or back in
         time, because a healthy net may carry little signal or gradient in those places.
         """
-        rank: dict[Node, tuple[int, int]] = {}  # the layers on the way, and the latest of them
+        # The layers on the way, and minus its length: a way through earlier time steps is longer.
+        rank: dict[Node, tuple[int, int]] = {}
         previous: dict[Node, Node | None] = {}
-        for position, node in enumerate(self.flow):
-            best = max(self._ways_into(node), key=rank.__getitem__, default=None)
-            previous[node], rank[node] = best, rank[best] if best else (0, 0)
-            if node.reads_state:
-                rank[node] = (-1, 0)
-            elif node.kind in WEIGHTED:
-                rank[node] = (rank[node][0] + 1, position)
+        for node in self.flow:
+            best = previous[node] = max(self._ways_into(node), key=rank.__getitem__, default=None)
+            layers, shortness = rank[best] if best else (0, 0)
+            rank[node] = -1 if node.reads_state else layers + (node.kind in WEIGHTED), shortness - 1
         paths = []
         for output in dict.fromkeys(self.outputs):
             path, step = [], output if output.carries_data else None

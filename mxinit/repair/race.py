@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 
 from ..measure.trials import Trial, notches
 
-# The share of the budget that each round gets. The last one takes what is left.
-_SHARES = (0.24, 0.36, 0.22)
+# The first two rounds' shares of the budget, and the third's of what is left for the last two.
+_SHARES = (0.24, 0.36, 0.55)
 _RATES_PER_START, _STARTS_IN_ROUND_TWO, _PAIRS_IN_ROUND_THREE = 3.6, 3, 3
 _TIE = 0.02  # of the drop in loss
 
@@ -52,7 +52,10 @@ class Race:
                 self._climb(name, best[name].rate, 1, steps)
         leaders = self.ranking(steps) or leaders
 
-        for count, share in ((_PAIRS_IN_ROUND_THREE, 0.55), (2, 1)):
+        for count, share in ((_PAIRS_IN_ROUND_THREE, _SHARES[2]), (2, 1)):
+            if leaders and not rates:  # with more steps, the best rate may have moved to an end
+                self._climb(leaders[0].name, leaders[0].rate, 1, steps, skip_known=True)
+                leaders = self.ranking(steps) or leaders
             chosen = leaders[:count]
             restarts = sum(len(trial.losses) for trial in chosen if not trial.training)
             more = int(share * (left() - restarts) / (len(chosen) or 1))
@@ -70,9 +73,14 @@ class Race:
             return math.nan
         return trial.score(steps)
 
-    def _climb(self, name: str, rate: float, stride: int, steps: int) -> None:
+    def _climb(
+        self, name: str, rate: float, stride: int, steps: int, skip_known: bool = False
+    ) -> None:
         """Try rates around `rate`, and further out for as long as the loss improves there."""
         scores = {0: self._score(name, rate, steps)}
+        for place in (-stride, stride):  # one that has lost in an earlier round is not run again
+            if skip_known and (name, notches(rate, place)) in self.trials:
+                scores[place] = math.inf
         for _ in range(12):
             if any(map(math.isnan, scores.values())):
                 return

@@ -30,6 +30,7 @@ def test_an_unrolled_cell_prints_as_a_few_rows(as_export, tmp_path):
     net.initialize()
     trace = record(imported(*export(net, x, tmp_path)) if as_export else net, x)
     assert len(trace.layers) > 300 and len(str(trace).splitlines()) < 16
+    assert len(trace.paths[0]) < 10  # it does not go back in time
 
 
 def test_a_tied_weight_is_one_parameter_under_both_paths():
