@@ -4,6 +4,7 @@ import mxnet as mx
 from mxnet import gluon
 from mxnet.gluon import nn
 
+from benchmarks.workloads.nets import Attention
 from tests.helpers import sequence
 
 
@@ -34,18 +35,6 @@ class Residual(gluon.HybridBlock):
 
     def hybrid_forward(self, F, x):
         return x + self.branch(x)
-
-
-class Attention(gluon.HybridBlock):
-    def __init__(self, width):
-        super().__init__()
-        self.qkv, self.out = nn.Dense(3 * width, flatten=False), nn.Dense(width, flatten=False)
-        self.scale = width**-0.5
-
-    def hybrid_forward(self, F, x):
-        query, key, value = F.split(self.qkv(x), 3, axis=2)
-        scores = F.softmax(F.batch_dot(query, key, transpose_b=True) * self.scale)
-        return self.out(F.batch_dot(scores, value))
 
 
 class Transformer(gluon.HybridBlock):

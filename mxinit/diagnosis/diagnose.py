@@ -76,7 +76,9 @@ class Examination:
             self._add(None if self._has("bad_label") else broken)
             self.skipped = ["everything else, as some values are not finite."]
             return
-        if task:
+        if task and task.tail.has_one_label:
+            self.skipped.append("the starting loss and the last activation: all labels are equal.")
+        elif task:
             self._add(limited_output(task), high_loss(task))
             self.constant = task.constant[1]
         elif not has_loss:

@@ -17,7 +17,6 @@ OF_THE_START = (
     *("vanishing_signal", "exploding_gradient", "vanishing_gradient"),
 )
 _SIGNAL_LOST = ("duplicate_units", "dead_units", "saturated", "collapsed", "vanishing_signal")
-_RATE = ("rate_too_high", "rate_too_low")
 # Causes come before what may follow from them.
 _TIERS = (
     ("bad_label", "limited_output", "mixed_samples"),
@@ -41,7 +40,8 @@ _EXPLAINED_BY = {
     "vanishing_gradient": ("dead_units", "no_gradient", "limited_output"),
     "exploding_gradient": ("dead_units",),
     "high_loss": ("exploding_signal", "bad_label", "non_finite"),
-    **dict.fromkeys(_RATE, ("bad_label", "limited_output", "no_gradient")),
+    "rate_too_high": ("bad_label", "limited_output"),
+    "rate_too_low": ("bad_label", "limited_output", "no_gradient"),
 }
 
 

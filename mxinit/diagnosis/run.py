@@ -74,7 +74,9 @@ class Run:
             self._upset, self._largest_update = None, 0.0
 
     def _bar(self) -> float:
-        return min(self._first.loss or 0, self._start.constant)
+        """The loss to beat. A run that resumes far below a constant's need not fall further."""
+        first, constant = self._first.loss or 0, self._start.constant
+        return constant if first < constant - 0.3 * abs(constant) else min(first, constant)
 
     def _is_learning(self) -> bool:
         bar = self._bar()
@@ -118,7 +120,8 @@ class Run:
         )
 
     def _is_lasting(self) -> bool:
-        return bool(self._upset and self._upset.step != self._last.step)
+        has_stayed = self._upset and self._upset.step != self._last.step
+        return bool(has_stayed and self._largest_update > limit.HEALTHY_UPDATE)
 
     def _too_low(self) -> Finding | None:
         if len(self._updates) < 2 or max(self._updates) > limit.LEAST_UPDATE:

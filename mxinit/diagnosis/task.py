@@ -183,16 +183,18 @@ def high_loss(task: Task) -> Finding | None:
         return None
     now, best = task.tail.now, task.constant[0]
     level = task.tail.loss({node: np.full(x.shape, x.mean()) for node, x in now.items()})
-    is_offset = level - constant > (loss - constant) / 2
+    has_biases = all(node.kind != "embedding" for node in now)
+    is_offset = has_biases and level - constant > (loss - constant) / 2
     offset = max(abs(x.mean() - best[node].mean()) for node, x in now.items())
     is_far = is_offset and offset > limit.FAR_LABELS and not task.bends
     if not (is_far or loss - constant > limit.HIGH_LOSS * unit):
         return None
-    advice = f"The output of {task.layer} is far too large. Use smaller weights, or mxinit.suggest."
+    advice = f"The output of {task.layer} is far from the labels. Try mxinit.suggest."
     if is_offset:
         advice = (
-            f"The labels lie about {offset:.3g} from what {task.layer} gives. Standardize them, or "
-            "start that layer's bias at their level, as mxinit.suggest does with label= and loss=."
+            f"The labels lie about {offset:.3g} from what {task.layer} gives. Start that layer's "
+            "bias at their level, as mxinit.suggest does with label= and loss=, or standardize "
+            "the targets of a regression."
         )
     message = f"The loss starts at {loss:.3g}, where a constant output has {constant:.3g}. {advice}"
     hopeless = is_far or loss - constant > limit.HOPELESS_LOSS * unit

@@ -90,20 +90,16 @@ def mixed_samples(
     graph = replica.graph
 
     def spread_at(nodes: list[Node]) -> dict[Node, float]:
-        before, after = (
-            _outputs(replica, given, own_loss, nodes)
-            for given in (batch, replace(batch, inputs=inputs))
-        )
-        moved = {
-            n: np.abs(after[n] - x) > 1e-6 * np.abs(x).mean()
-            for n, x in before.items()
-            if n in after
-        }
-        return {
-            n: x.mean()
-            for n, x in moved.items()
-            if x.size >= len(values) and x.mean() > 1.01 / len(values)
-        }
+        def share_moved(given: Batch) -> dict[Node, float]:
+            now = _outputs(replica, given, own_loss, nodes)
+            pairs = ((n, x) for n, x in before.items() if n in now and x.size >= len(values))
+            return {n: np.mean(np.abs(now[n] - x) > 1e-6 * np.abs(x).mean()) for n, x in pairs}
+
+        before = _outputs(replica, batch, own_loss, nodes)
+        shares = share_moved(replace(batch, inputs=inputs))
+        spread = {node: share for node, share in shares.items() if share > 1.01 / len(values)}
+        # A model with a state or a randomness of its own differs between any two passes.
+        return {} if not spread or any(share_moved(batch).values()) else spread
 
     if not spread_at([*graph.heads, *graph.outputs]):
         return None

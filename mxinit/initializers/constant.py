@@ -33,7 +33,7 @@ class Constant(Initializer):
         super().__init__(value=array if array.ndim else array.item(), **spread)
 
     def check(self, param: Param) -> None:
-        """See `Initializer.check`."""
+        """Raise unless the value fits the shape and the dtype of `param`."""
         value = np.asarray(self.value)
         if value.ndim and param.shape is not None:
             pairs = zip(param.shape[::-1], value.shape[::-1])
@@ -56,11 +56,11 @@ class Constant(Initializer):
             )
 
     def fill(self, out: np.ndarray, param: Param, key: bytes) -> None:
-        """See `Initializer.fill`."""
+        """Write the value."""
         out[...] = self.value
 
     def std(self, param: Param) -> float:
-        """See `Initializer.std`."""
+        """The std of the value."""
         return float(np.std(self.value))
 
     def to_stock(self) -> mx.init.Initializer:

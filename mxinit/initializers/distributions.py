@@ -21,16 +21,16 @@ class Elementwise(Initializer, register=False):
         raise NotImplementedError
 
     def check(self, param: Param) -> None:
-        """See `Initializer.check`."""
+        """Raise unless `param` is a float array that can hold every draw."""
         values = self.distribution(param) if param.known else Distribution(0)
         require_float(self, param, abs(values.mean) + values.reach)
 
     def fill(self, out: np.ndarray, param: Param, key: bytes) -> None:
-        """See `Initializer.fill`."""
+        """Draw each value from the distribution."""
         self.distribution(param).fill(out, key)
 
     def std(self, param: Param) -> float:
-        """See `Initializer.std`."""
+        """The std of the distribution."""
         return self.distribution(param).std
 
 
@@ -56,7 +56,7 @@ class Uniform(Elementwise):
         return cls(high / 2 - low / 2, mean=high / 2 + low / 2)
 
     def distribution(self, param: Param) -> Distribution:
-        """See `Elementwise.distribution`."""
+        """U(mean - scale, mean + scale)."""
         return Distribution(self.scale, self.mean, uniform=True)
 
     def to_stock(self) -> mx.init.Initializer:
@@ -79,7 +79,7 @@ class Normal(Elementwise):
         super().__init__(sigma=number("sigma", sigma, least=0), mean=number("mean", mean))
 
     def distribution(self, param: Param) -> Distribution:
-        """See `Elementwise.distribution`."""
+        """N(mean, sigma²)."""
         return Distribution(self.sigma, self.mean)
 
     def to_stock(self) -> mx.init.Initializer:
@@ -107,7 +107,7 @@ class TruncatedNormal(Elementwise):
         )
 
     def distribution(self, param: Param) -> Distribution:
-        """See `Elementwise.distribution`."""
+        """N(mean, sigma²), cut at `cut` sigmas."""
         return Distribution(self.sigma, self.mean, cut=self.cut)
 
 
@@ -128,7 +128,7 @@ class Sparse(Initializer):
         super().__init__(sparsity=float(sparsity), sigma=number("sigma", sigma, least=0))
 
     def check(self, param: Param) -> None:
-        """See `Initializer.check`."""
+        """Raise unless `param` is a float matrix."""
         require_float(self, param, Distribution(self.sigma).reach)
         if param.shape is not None and len(param.shape) != 2:
             raise MxinitError(f"{self!r} needs a matrix, but {param.path} has shape {param.shape}")
@@ -137,12 +137,12 @@ class Sparse(Initializer):
         return math.ceil(round(self.sparsity * param.sizes[0], 9))  # 0.07 * 100 is above 7
 
     def fill(self, out: np.ndarray, param: Param, key: bytes) -> None:
-        """See `Initializer.fill`."""
+        """Draw normal values, and then the places of each column's zeros."""
         Distribution(self.sigma).fill(out, key)
         lottery = np.empty(out.shape)
         Distribution(1, uniform=True).fill(lottery, subkey(key, "zeros"))
         np.put_along_axis(out, lottery.argsort(axis=0)[: self._zeros(param)], 0, axis=0)
 
     def std(self, param: Param) -> float:
-        """See `Initializer.std`."""
+        """Sigma, less what the zeros take away."""
         return self.sigma * math.sqrt(1 - self._zeros(param) / param.sizes[0])

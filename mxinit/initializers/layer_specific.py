@@ -26,12 +26,12 @@ class Bilinear(Initializer):
         super().__init__()
 
     def check(self, param: Param) -> None:
-        """See `Initializer.check`."""
+        """Raise unless `param` is a float kernel."""
         require_rank(self, param, 3, "a convolution kernel")
         require_float(self, param)
 
     def fill(self, out: np.ndarray, param: Param, key: bytes) -> None:
-        """See `Initializer.fill`."""
+        """Write the interpolation kernel from each channel to itself."""
         blocks = param.blocks(out)
         _, rows, columns, *kernel = blocks.shape
         ramps = [1 - abs(np.arange(size) - (size - 1) / 2) / ((size + 1) // 2) for size in kernel]
@@ -58,7 +58,7 @@ class LSTMBias(Initializer):
         super().__init__(forget_bias=number("forget_bias", forget_bias))
 
     def check(self, param: Param) -> None:
-        """See `Initializer.check`."""
+        """Raise unless `param` is the bias of a recurrent layer."""
         require_float(self, param, abs(self.forget_bias))
         shape = param.shape or (0,)
         fits = param.layer.kind == "rnn" if param.layer else param.gates == 3 or not shape[0] % 4
@@ -69,7 +69,7 @@ class LSTMBias(Initializer):
             )
 
     def fill(self, out: np.ndarray, param: Param, key: bytes) -> None:
-        """See `Initializer.fill`."""
+        """Write zeros, and the forget bias into the second of an LSTM's four gates."""
         out[...] = 0
         has_forget_gate = param.gates == 4 if param.layer else param.gates != 3
         if has_forget_gate:

@@ -29,12 +29,12 @@ class Blockwise(Initializer, register=False):
         return min(rows, columns)
 
     def check(self, param: Param) -> None:
-        """See `Initializer.check`."""
+        """Raise unless `param` is a float matrix or kernel."""
         require_rank(self, param, 2, "a matrix or a kernel")
         require_float(self, param, gain_value(self.gain))
 
     def fill(self, out: np.ndarray, param: Param, key: bytes) -> None:
-        """See `Initializer.fill`."""
+        """Write each block's matrix at the centre of the kernel, and zeros around it."""
         out[...] = 0
         for number, block in enumerate(param.blocks(out)):
             rows, columns, *kernel = block.shape
@@ -42,7 +42,7 @@ class Blockwise(Initializer, register=False):
             block[(..., *(size // 2 for size in kernel))] = gain_value(self.gain) * matrix
 
     def std(self, param: Param) -> float | None:
-        """See `Initializer.std`."""
+        """The RMS of the values, the zeros included."""
         _, rows, columns, *kernel = param.block_shape()
         size = rows * columns * math.prod(kernel)
         return gain_value(self.gain) * math.sqrt(self.squared_norm(rows, columns) / size)
@@ -73,13 +73,13 @@ class Orthogonal(Blockwise):
         return values[None] if self.flat else param.blocks(values, self.per_gate)
 
     def fill(self, out: np.ndarray, param: Param, key: bytes) -> None:
-        """See `Initializer.fill`."""
+        """Write an orthogonal matrix into each block."""
         for number, block in enumerate(self._blocks(out, param)):
             matrix = orthogonal(len(block), block[0].size, out.dtype, subkey(key, number))
             np.multiply(matrix.reshape(block.shape), gain_value(self.gain), out=block)
 
     def std(self, param: Param) -> float | None:
-        """See `Initializer.std`."""
+        """The gain over the root of a block's longer side."""
         _, rows, *inputs = self._blocks(np.broadcast_to(0, param.sizes), param).shape
         return gain_value(self.gain) / math.sqrt(max(rows, math.prod(inputs)))
 
@@ -113,7 +113,7 @@ class Identity(Blockwise):
         super().__init__(gain=checked_gain(gain))
 
     def matrix(self, rows: int, columns: int, dtype: np.dtype, key: bytes) -> np.ndarray:
-        """See `Blockwise.matrix`."""
+        """The identity, with zeros where it is not square."""
         return np.eye(rows, columns)
 
 
@@ -137,7 +137,7 @@ class Mirrored(Blockwise):
         )
 
     def check(self, param: Param) -> None:
-        """See `Initializer.check`."""
+        """Raise unless each mirrored side has at least two units."""
         super().check(param)
         if param.known and not all(self.halves(*param.block_shape()[1:3])):
             raise MxinitError(
@@ -150,13 +150,13 @@ class Mirrored(Blockwise):
         return rows // (1 + self.outputs), columns // (1 + self.inputs)
 
     def matrix(self, rows: int, columns: int, dtype: np.dtype, key: bytes) -> np.ndarray:
-        """See `Blockwise.matrix`."""
+        """W with its negated copies."""
         matrix = orthogonal(*self.halves(rows, columns), dtype, key)
         if self.inputs:
             matrix = np.hstack([matrix, -matrix, np.zeros((len(matrix), columns % 2), dtype)])
         return np.vstack([matrix, -matrix, matrix[: rows % 2]]) if self.outputs else matrix
 
     def squared_norm(self, rows: int, columns: int) -> float:
-        """See `Blockwise.squared_norm`."""
+        """The sum of the squares of W, times the number of its copies."""
         half = self.halves(rows, columns)
         return min(half) * (1 + self.inputs) * rows / half[0]

@@ -37,12 +37,12 @@ class FanScaled(Elementwise, register=False):
         return param.fans()
 
     def check(self, param: Param) -> None:
-        """See `Initializer.check`."""
+        """Raise unless `param` is a float matrix or kernel."""
         require_rank(self, param, 2, "a matrix or a kernel")
         super().check(param)
 
     def distribution(self, param: Param) -> Distribution:
-        """See `Elementwise.distribution`."""
+        """The distribution of `rnd_type` with the variance `numerator` / fan."""
         fan_in, fan_out = self.fans(param)
         fan = {"in": fan_in, "out": fan_out, "avg": (fan_in + fan_out) / 2}[self.factor_type]
         unit = _UNIT[self.rnd_type]
@@ -76,7 +76,7 @@ class VarianceScaling(FanScaled):
 
     @property
     def numerator(self) -> float:
-        """See `FanScaled.numerator`."""
+        """`variance` itself."""
         return self.variance
 
 
@@ -95,7 +95,7 @@ class Glorot(FanScaled):
 
     @property
     def numerator(self) -> float:
-        """See `FanScaled.numerator`."""
+        """The square of the gain."""
         return gain_value(self.gain) * gain_value(self.gain)
 
 
@@ -157,11 +157,11 @@ class Xavier(FanScaled):
 
     @property
     def numerator(self) -> float:
-        """See `FanScaled.numerator`."""
+        """The magnitude, or a third of it for the uniform form."""
         return self.magnitude / (3 if self.rnd_type == "uniform" else 1)
 
     def fans(self, param: Param) -> tuple[float, float]:
-        """See `FanScaled.fans`."""
+        """The shape's fans, as MXNet reads them for any layer."""
         return shape_fans(param.sizes)
 
     def to_stock(self) -> mx.init.Initializer:

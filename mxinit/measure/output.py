@@ -13,7 +13,15 @@ import numpy as np
 from mxnet.ndarray import NDArray
 
 from ..model import Replica
-from ..model.arrays import allocate, as_numpy, form_of, in_this_mode, map_arrays, to_mxnet
+from ..model.arrays import (
+    allocate,
+    arrays_in,
+    as_numpy,
+    form_of,
+    in_this_mode,
+    map_arrays,
+    to_mxnet,
+)
 from ..model.axes import axes_of
 from ..model.batch import Batch
 from ..model.nodes import Node, Operator, evaluate, upstream
@@ -48,6 +56,8 @@ class Tail:
         self.now = {node: self._given[node][0].asnumpy() for node in starts if node in self._given}
         axes = axes_of(graph.flow, batch.sample_axis)
         self._units = {node: axes[node][1] % len(node.shape) for node in self.now}
+        labels = list(map(as_numpy, arrays_in(batch.label)))
+        self.has_one_label = bool(labels) and all(x.min() == x.max() for x in labels)
         self.units = min((node.shape[axis] for node, axis in self._units.items()), default=0)
 
     def loss(self, values: Values, labels: dict[int, np.ndarray] | None = None) -> float:
@@ -105,7 +115,14 @@ class Tail:
         """
         names = dict.fromkeys(node.weight or "" for node in self.now)
         # Not from zero itself, where Gluon's sigmoid cross-entropy has a wrong gradient.
-        shared, value = self._descend({name: np.full(1, 1e-3) for name in names}, {})
+        start = {name: np.full(1, 1e-3) for name in names}
+        if self.has_one_label:  # as if one more sample had the other
+            tables = self._by_unit(self.slope(self.spread_out(start))[1])
+            shared = self._descend(start, {n: 2 * x.mean().reshape(1) for n, x in tables.items()})[
+                0
+            ]
+            return shared, self.loss(self.spread_out(shared))
+        shared, value = self._descend(start, {})
         if not per_unit:
             return shared, value
         for name in names:  # back from where the loss is flat, and no gradient would reach it

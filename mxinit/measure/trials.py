@@ -21,6 +21,8 @@ from ..model.nodes import Node, Operator
 from ..model.objective import Loss, objective
 from ..model.training import Training
 
+FEW_STEPS = 6  # in fewer, one hard batch looks like divergence
+
 
 @dataclass(eq=False)
 class Trial:
@@ -47,7 +49,8 @@ class Trial:
     @property
     def diverges(self) -> bool:
         """Whether the loss has ended well above where it began."""
-        return self.has_exploded or self.score() > self.losses[0] + 0.5 * abs(self.losses[0])
+        has_risen = self.score() > self.losses[0] + 0.5 * abs(self.losses[0])
+        return self.has_exploded or (has_risen and len(self.losses) >= FEW_STEPS)
 
     def run(self, batches: Callable[[int], Batch], steps: int, tick: Callable[[], Any]) -> None:
         """Go on until there have been `steps` in all, or the loss explodes."""

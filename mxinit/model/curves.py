@@ -18,7 +18,6 @@ class Curve:
 
     def __init__(self, values: np.ndarray) -> None:
         self.values = values.astype(np.float64)
-        self.at_zero = float(self.values[len(GRID) // 2])
 
     def __call__(self, inputs: np.ndarray) -> np.ndarray:
         """The function at `inputs`."""

@@ -168,13 +168,13 @@ class GluonReplica(Replica):
             self._trainees[compiled] = self._copier
             if compiled:
                 try:
-                    twin.hybridize(static_alloc=True)
+                    _hybridize(twin, True)
                     return twin(*batch.copy().inputs)
                 except Exception:  # user code may do anything when it meets a symbol
                     self._trainee()
                     self._trainees[compiled] = self._copier
             else:
-                twin.hybridize(False)
+                _hybridize(twin, False)
         self._copier = self._trainees[compiled]
         return self._copier(self.model.source)(*batch.inputs)
 
@@ -225,6 +225,15 @@ class _StandIn:
 @cache
 def _stand_in_class(kind: type) -> type:
     return type(kind.__name__, (_StandIn, kind), {})
+
+
+def _hybridize(block: gluon.Block, active: bool) -> None:
+    """`hybridize`, without Gluon's advice on how to build a net."""
+    if isinstance(block, gluon.HybridBlock):
+        block.hybridize(active, static_alloc=active)
+    else:
+        for child in block._children.values():
+            _hybridize(child, active)
 
 
 def _variable(name: str, shape: tuple[int, ...] | None) -> mx.sym.Symbol:

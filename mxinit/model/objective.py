@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,6 +53,7 @@ def objective(replica: Replica, result: Any, batch: Batch, loss: Loss | None) ->
     """`loss(result, label)`; without a loss, the model's loss layers or else its outputs."""
     if loss is None and has_loss_layers(replica):
         return _of_loss_layers(replica, arrays_in(result), batch)
+    output = result
     with replica.recording():
         if loss is None:
             pairs = zip(arrays_in(result), replica.graph.outputs)
@@ -65,7 +67,7 @@ def objective(replica: Replica, result: Any, batch: Batch, loss: Loss | None) ->
         terms = [term if term.size == size else term * (size / term.size) for term in terms]
 
     def value() -> float:
-        with _failing_loss(batch.label):
+        with _failing_loss(output, batch.label):
             return float(sum(as_numpy(term).sum(dtype=np.float64) for term in terms)) / size
 
     return Objective(terms, 1 / size, value)
@@ -83,20 +85,19 @@ def require_objective(replica: Replica, batch: Batch, loss: Loss | None) -> None
 def _call(loss: Loss, result: Any, label: Any) -> Any:
     if not callable(loss):
         raise MxinitError(f"loss must be a function such as gluon.loss.L2Loss(), not {loss!r}")
-    with _failing_loss(label):
+    with _failing_loss(result, label):
         return loss(result) if label is None else loss(result, label)
 
 
-class _failing_loss:
-    def __init__(self, label: Any) -> None:
-        self._given = "without a label" if label is None else "on the output and the label"
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, _: Any, error: BaseException | None, __: Any) -> None:
-        if isinstance(error, (mx.MXNetError, AssertionError, TypeError, ValueError, IndexError)):
-            raise MxinitError(f"the loss failed {self._given}: {cause(error)}") from error
+@contextmanager
+def _failing_loss(result: Any, label: Any) -> Iterator[None]:
+    try:
+        yield
+    except (mx.MXNetError, AssertionError, TypeError, ValueError, IndexError) as error:
+        output, given = (", ".join(str(x.shape) for x in arrays_in(v)) for v in (result, label))
+        labelled = "without a label" if label is None else f"with a label of shape {given}"
+        message = f"the loss failed on an output of shape {output}, {labelled}: {cause(error)}"
+        raise MxinitError(message) from error
 
 
 def _of_loss_layers(replica: Replica, outputs: list[NDArray], batch: Batch) -> Objective:

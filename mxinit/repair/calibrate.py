@@ -65,7 +65,8 @@ def _rescale(replica: Replica, batch: Batch, keep: Any) -> tuple[Report, dict[st
     def decide(reached: Reached) -> dict[str, float]:
         name = reached.node.weight or ""
         factors: dict[str, float] = {}
-        if reached.node.is_recurrent:
+        layer = params[name].layer
+        if layer and layer.kind == "rnn":
             statuses[name] = _RECURRENT
         elif name in kept or not params[name].trainable:
             statuses[name] = kept.get(name, "frozen")

@@ -12,7 +12,7 @@ from ..diagnosis.diagnose import Examination
 from ..diagnosis.findings import Diagnosis
 from ..errors import MxinitError, cause, integer, number
 from ..measure.feed import Feed
-from ..measure.trials import Trial, make_optimizer, set_rate, use_of_the_input
+from ..measure.trials import FEW_STEPS, Trial, make_optimizer, set_rate, use_of_the_input
 from ..model import Model, in_worker, open_model, open_ready, replicate
 from ..model.objective import Loss, require_objective
 from ..model.training import Training
@@ -112,6 +112,8 @@ class _Contest:
         rows.sort(key=lambda r: (r.name != first, bool(r.error), -r.steps, r.loss or 0))
         kept = Counter(self._starter.kept.values())
         notes = [f"Kept in every start: {n} parameters ({why})." for why, n in kept.items()]
+        if any(row.rate and row.steps < FEW_STEPS for row in rows):
+            notes.append("Some starts were dropped after very few steps. Raise steps to be sure.")
         learns = bool(winner and self._learns(winner))
         diagnosis = None if learns else self._diagnosis(rows[0].name)
         return Comparison(tuple(rows), learns, self._used, tuple(notes), diagnosis)

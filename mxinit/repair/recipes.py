@@ -99,9 +99,15 @@ def embeddings(draft: Draft) -> None:
         name = layer.weight or ""
         if name in draft.starter.kept:
             sigma = standard_deviation(draft.starter.held[name])
-        elif any(call.kind != "embedding" for call in draft.calls[name]):
+        elif any(
+            call in draft.graph.heads or call.kind != "embedding" for call in draft.calls[name]
+        ):
             sigma = draft.params[name].sizes[1] ** -0.5
-            draft.choose(name, Normal(rounded(sigma)), "it is the output layer too")
+            draft.choose(
+                name,
+                Normal(rounded(sigma)),
+                "it is a last layer too, so its rows have a length of 1",
+            )
         else:
             continue
         sizes[_sum_of(draft, layer)] = sigma * _factor_after(draft, layer) or 1
@@ -133,7 +139,10 @@ def _sum_of(draft: Draft, node: Node) -> Node:
 
 
 def _tables_added_by(draft: Draft, add: Node) -> list[str]:
-    found = (n for n in upstream(add.inputs, add.sources) if n.is_param)
+    made = upstream(add.inputs, add.sources)
+    if any(KINDS.get(n.op) in ("dense", "conv", "deconv") or "dot" in n.op for n in made):
+        return []  # a layer that reads a constant, such as a cell's first state
+    found = (node for node in made if node.is_param)
     tables = (draft.params[n.name] for n in found if sum(size > 1 for size in n.shape) > 1)
     taken = {*draft.calls, *draft.settled}
     return [p.name for p in tables if p.role == "weight" and p.trainable and p.name not in taken]

@@ -70,13 +70,13 @@ class PyTorchDefault(Elementwise):
         super().__init__()
 
     def check(self, param: Param) -> None:
-        """See `Initializer.check`."""
+        """Raise unless `param` is a float matrix, or the bias of a weighted layer."""
         require_float(self, param)
         if not param.layer or param.layer.kind == "norm":
             require_rank(self, param, 2, "a matrix, or the bias of a weighted layer")
 
     def distribution(self, param: Param) -> Distribution:
-        """See `Elementwise.distribution`."""
+        """U(±1/√f)."""
         fan: float = param.layer.hidden if param.layer else 0
         if not fan:
             shape = (
@@ -99,7 +99,7 @@ class KerasDefault(FanScaled):
         super().__init__()
 
     def fans(self, param: Param) -> tuple[float, float]:
-        """See `FanScaled.fans`."""
+        """The fans that Keras reads off its own kernel for this layer."""
         fan_in, fan_out = _stored_fans(param, param.sizes)
         layer = param.layer
         if layer and layer.kind == "conv" and layer.groups > 1 and param.block_shape()[2] == 1:
@@ -108,10 +108,10 @@ class KerasDefault(FanScaled):
         return fan_in, fan_out
 
     def fill(self, out: np.ndarray, param: Param, key: bytes) -> None:
-        """See `Initializer.fill`."""
+        """Write Glorot's uniform values, or an orthogonal matrix for a recurrent kernel."""
         fill = _RECURRENT.fill if param.side == "state" else super().fill
         fill(out, param, key)
 
     def std(self, param: Param) -> float:
-        """See `Initializer.std`."""
+        """The std of whichever of the two applies."""
         return _RECURRENT.std(param) if param.side == "state" else super().std(param)

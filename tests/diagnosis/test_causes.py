@@ -185,6 +185,24 @@ def test_a_run_is_judged_from_the_step_at_which_it_goes_wrong(name):
     assert run([1e-9] * 30, name=name, every=5).diagnose().findings[0].kind == "rate_too_low"
 
 
+@pytest.mark.parametrize("rate", [1e-5, 1e-3])
+def test_the_noise_of_a_converged_run_is_no_finding(rate):
+    work = on_digits("plain", lambda: dense(1, 10), "adam")
+    net = work.started(Kaiming())
+    work.train(net, 0.01)
+    recorder, step = ActivationRecorder(net, every=4), work.stepper(net, rate)[0]
+    for number, (x, y) in zip(range(100), work.batches(1)):
+        recorder.observe(x, label=y, loss=CE)
+        step(x, y)
+        assert number % 4 or recorder.diagnose().findings == ()
+
+
+def test_a_model_with_randomness_of_its_own_does_not_mix_samples():
+    net = nn.Sequential()
+    net.add(nn.Dense(8), nn.Lambda(lambda h: h * np.random.uniform(1, 2)), nn.Dense(10))
+    assert judged(net).findings == ()
+
+
 def test_the_first_nan_of_a_run_has_its_step_and_its_layer():
     recorder = run([0.01] * 12, poisoned=7)
     (finding,) = recorder.diagnose().findings

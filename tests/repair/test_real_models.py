@@ -14,6 +14,7 @@ from mxnet.gluon import nn
 from benchmarks.workloads import WORKLOADS, on_digits
 from benchmarks.workloads.nets import Residual, Transformer, chain, dense
 from tests.helpers import export, imported, randn, weights
+from tests.nets import Unrolled
 
 MASK = np.random.RandomState(0).rand(64, 64) < 0.25
 
@@ -174,6 +175,22 @@ def test_deliberate_own_initializers_stay_and_the_unknown_is_named():
     assert "default: 2.knob" in said and "0.weight: " in said
     fixed(net, randn(8, 2, 3, 3), label=randn(8, 3) + 90, loss=gluon.loss.L2Loss())
     assert weights(net)["3.bias"] == pytest.approx(90, abs=1)
+
+
+def test_an_unrolled_cell_is_recurrent_and_no_table():
+    net, x = Unrolled(gluon.rnn.LSTMCell(8), 4), randn(16, 4, 3)
+    fixed(net, x)
+    mxinit.calibrate(net, x)
+    gate = weights(net)["cell.h2h_weight"][:8]
+    np.testing.assert_allclose(gate @ gate.T, np.eye(8), atol=1e-5)
+
+
+def test_a_batch_without_a_positive_is_no_proof_that_there_are_none():
+    net, task = dense(1, 1), {"label": np.zeros(64), "loss": gluon.loss.SigmoidBCELoss()}
+    fixed(net, randn(64, 5), **task)
+    assert weights(net)["1.bias"] == pytest.approx(-np.log(64), abs=0.3)
+    initialize(net, mxinit.Xavier(), force=True)
+    assert mxinit.diagnose(net, randn(64, 5), **task).findings == ()
 
 
 def test_no_gain_papers_over_a_lost_signal():
