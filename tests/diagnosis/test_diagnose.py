@@ -53,7 +53,7 @@ def diagnosis(activation, depth, init, x=X):
             "sigmoid",
             4,
             mxinit.Xavier(),
-            {"collapsed": "dense2_sigmoid", "vanishing_gradient": "dense0"},
+            {"collapsed": "dense3_sigmoid", "vanishing_gradient": "dense0"},
         ),
         ("tanh", 2, Constant(0.02), {"duplicate_units": "dense0"}),
         ("relu", 2, Constant(0), {"duplicate_units": "dense0", "dead_units": "dense0_relu"}),
