@@ -1,4 +1,4 @@
-"""Very deep nets without normalization, from `suggest` and from its rivals, each at its best rate.
+"""Very deep nets without normalization, from `suggest` and from its rivals.
 
 The figure is test accuracy on digits after 500 steps of SGD with momentum 0.9. For the Transformers
 it is the held-out loss on reversing tokens, after 300 steps of Adam without warm-up.
@@ -27,6 +27,12 @@ NETS = {
 DEEP = {name: on_digits("plain", make) for name, make in NETS.items()}
 DEEP.update({f"post-norm, {depth} layers": transformer(depth, False) for depth in (4, 48)})
 RATES = {"sgd": (3e-5, 1e-4, 1e-3), "adam": (1e-3, 3e-3)}
+ONE_RATE = {  # these take minutes for each run
+    "1,000 ReLU layers": [1e-4],
+    "1,000 tanh layers": [1e-4],
+    "1,000 residual blocks": [1e-3],
+    "500 convolutions": [3e-5],
+}
 STARTS = {"Xavier": mxinit.Xavier().dumps(), "Kaiming": mxinit.Kaiming().dumps(), "LSUV": "lsuv"}
 
 
@@ -49,7 +55,7 @@ def cell(job):
     if DEEP[name].optimizer == "adam":
         loss, rate = min((outcome(name, start, r, workloads=DEEP)[0], r) for r in RATES["adam"])
         return f"loss {loss:.2g} at {rate:g}"
-    score, rate = max((accuracy(name, start, rate), rate) for rate in RATES["sgd"])
+    score, rate = max((accuracy(name, start, r), r) for r in ONE_RATE.get(name, RATES["sgd"]))
     return f"{score:.1%} at {rate:g}"
 
 

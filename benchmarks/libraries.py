@@ -110,8 +110,10 @@ def forecast_error_with_a_config():
     rules = [mxinit.Rule(mxinit.Orthogonal(2), index=0), mxinit.Rule("zeros", index=-1)]
 
     def train(rate):
+        mx.random.seed(0)
+        np.random.seed(0)
         config = mxinit.Scheme(rules, mxinit.Kaiming()).dumps()
-        trainer = Trainer(init=config, epochs=2, num_batches_per_epoch=50, learning_rate=rate)
+        trainer = Trainer(init=config, epochs=4, num_batches_per_epoch=50, learning_rate=rate)
         return SimpleFeedForwardEstimator(8, trainer=trainer, sampling=False).train_model(dataset)
 
     first = train(1e-9).trained_net.mlp[0].weight.data().asnumpy()

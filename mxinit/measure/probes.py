@@ -60,6 +60,8 @@ class Probes:
         self.outputs[node], self.variables[node] = outputs[0], []
         for position, form in enumerate(forms):
             outputs[position] = self._probed(node, outputs[position], form)
+        if math.prod(forms[0][0]) >= _LARGE:
+            self.outputs[node] = outputs[0]  # the next layer keeps this copy anyway
         return outputs
 
     def _is_behind_a_layer(self, node: Node) -> bool:
@@ -70,7 +72,8 @@ class Probes:
     def _probed(self, node: Node, output: NDArray, form: Form) -> NDArray:
         shape, dtype, ctx = form
         if math.prod(shape) >= _LARGE:
-            return _Tap(lambda values: self.on_gradient(node, values))(output)
+            # MXNet frees a blocked gradient before a Function reads it. A product makes it plain.
+            return _Tap(lambda values: self.on_gradient(node, values))(output) * 1
         if (shape, dtype) not in self._zeros:
             self._zeros[shape, dtype] = mx.nd.zeros(shape, ctx, dtype)
         probe = alias(self._zeros[shape, dtype], form)

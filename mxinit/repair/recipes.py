@@ -19,6 +19,7 @@ from ..model.description import ROLE_VALUES, Param
 from ..model.nodes import KINDS, Node, upstream
 from ..schemes.rule import Rule
 from .draft import ZERO, Draft
+from .fitting import OUTPUT_SHARE
 from .rescaling import scale_of
 from .rules import Choice, rounded, scaled
 
@@ -102,12 +103,8 @@ def embeddings(draft: Draft) -> None:
         elif any(
             call in draft.graph.heads or call.kind != "embedding" for call in draft.calls[name]
         ):
-            sigma = draft.params[name].sizes[1] ** -0.5
-            draft.choose(
-                name,
-                Normal(rounded(sigma)),
-                "it is a last layer too, so its rows have a length of 1",
-            )
+            sigma = OUTPUT_SHARE * draft.params[name].sizes[1] ** -0.5
+            draft.choose(name, Normal(rounded(sigma)), "it is a last layer too, so it starts small")
         else:
             continue
         sizes[_sum_of(draft, layer)] = sigma * _factor_after(draft, layer) or 1

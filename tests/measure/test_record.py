@@ -222,3 +222,17 @@ def test_prints_and_serializes_with_names_as_text():
     assert "<b>" in str(trace)
     assert "&lt;b&gt;" in trace._repr_html_() and "<b>" not in trace._repr_html_()
     assert json.loads(json.dumps(trace.to_dict(), allow_nan=False))["layers"][0]["std"] is None
+
+
+def test_a_large_gradient_in_a_blocked_layout_is_the_true_one():
+    net, x = nn.HybridSequential(), mx.nd.random.normal(shape=(12, 16, 224, 224))
+    net.add(nn.Conv2D(16, 1), nn.Conv2D(16, 3, padding=1), nn.Conv2D(16, 1), nn.GlobalAvgPool2D())
+    net.initialize(mxinit.Kaiming())
+    trace = record(net, x, loss=lambda out: out.square().mean())
+    hidden = net[0](x)
+    hidden.attach_grad()
+    with mx.autograd.record():
+        error = net[3](net[2](net[1](hidden))).square().mean()
+    error.backward()
+    expected = hidden.grad.asnumpy().std(dtype=float)
+    assert trace.layers[0].grad_std == pytest.approx(expected, rel=1e-3, abs=0)
