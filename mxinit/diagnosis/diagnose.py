@@ -70,7 +70,7 @@ class Examination:
         broken = non_finite(self.trace)
         has_loss = self.trace.loss is not None
         task = Task(replica, batch, loss, seen) if has_loss and seen.has_heads else None
-        self._add(unscaled_input(self.trace), bad_label(task) if task else None)
+        self._add(unscaled_input(self.trace, batch), bad_label(task) if task else None)
         if broken:
             self.found = [f for f in self.found if f.kind in _BEFORE_NAN]
             self._add(None if self._has("bad_label") else broken)

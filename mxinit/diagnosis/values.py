@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 
 from ..measure.trace import Trace
+from ..model.arrays import arrays_in, is_float, root_mean_square
+from ..model.batch import Batch
 from . import thresholds as limit
 from .findings import ERROR, WARNING, Finding
 
@@ -48,8 +50,12 @@ def non_finite(trace: Trace) -> Finding | None:
     return None
 
 
-def unscaled_input(trace: Trace) -> Finding | None:
+def unscaled_input(trace: Trace, batch: Batch) -> Finding | None:
     """Features that are far from unit scale, or from each other's, whatever the weights are."""
+    # If the data is at unit scale, any other scale is the model's own doing.
+    dense = (x for x in arrays_in(batch.inputs) if x.stype == "default" and is_float(x))
+    sizes = [root_mean_square(x) for x in dense]
+    is_scaled = bool(sizes) and not any(map(_is_off_scale, sizes))
     for read in trace.inputs:
         if read.ratio > limit.MOST_FEATURE_RATIO:
             value = read.ratio
@@ -61,9 +67,7 @@ def unscaled_input(trace: Trace) -> Finding | None:
                 read.offset,
                 f"have means {read.offset:.3g} times as large as their spread",
             )
-        elif (0 < read.rms < limit.LEAST_INPUT or read.rms > limit.MOST_INPUT) and not trace[
-            read.layer
-        ].feeds_norm:
+        elif _is_off_scale(read.rms) and not (is_scaled or trace[read.layer].feeds_norm):
             value, fault = read.rms, f"have an RMS of {read.rms:.3g}, where about 1 is healthy"
         else:
             continue
@@ -74,3 +78,7 @@ def unscaled_input(trace: Trace) -> Finding | None:
         )
         return Finding("unscaled_input", WARNING, read.layer, value, message)
     return None
+
+
+def _is_off_scale(rms: float) -> bool:
+    return 0 < rms < limit.LEAST_INPUT or rms > limit.MOST_INPUT

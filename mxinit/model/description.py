@@ -64,6 +64,12 @@ def input_glob(weight: str) -> str:
     return "*[lr]0_i2h_weight" if weight.endswith("l0_i2h_weight") else "*i2h_weight"
 
 
+def saved_initializer(attrs: dict[str, str]) -> str | None:
+    """A symbol's own initializer. GluonCV stores an object there, which leaves only its repr."""
+    text = attrs.get("__init__")
+    return None if text is None or text.startswith("<") else text
+
+
 def role_from_name(name: str, declared: bool = True, own_init: Any = None) -> str:
     """The role that a name stands for. A free name is a weight.
 

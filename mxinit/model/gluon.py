@@ -15,7 +15,7 @@ from mxnet.ndarray import NDArray
 from ..errors import MxinitError
 from .arrays import classic, in_this_mode
 from .base import Model, forget_state
-from .description import Param, role_from_name
+from .description import Param, role_from_name, saved_initializer
 from .nodes import Node
 from .symbols import input_count
 from .worker import in_worker
@@ -154,7 +154,7 @@ def declare(
     """A Gluon parameter as a Param. `saved` has the attributes of its variable in a symbol."""
     own_init, shape, lr_mult = param.init, param.shape, param.lr_mult
     if saved:
-        own_init = own_init or saved.get("__init__")
+        own_init = own_init or saved_initializer(saved)
         shape = shape if shape is not None else Node("null", "", saved).sizes("__shape__") or None
     role = role_from_name(param.name, saved is None, own_init)
     trainable = param.grad_req != "null"

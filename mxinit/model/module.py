@@ -15,7 +15,7 @@ from mxnet.ndarray import NDArray
 from ..errors import MxinitError
 from .arrays import as_numpy, classic
 from .base import Model, forget_state
-from .description import Param, role_from_name
+from .description import Param, role_from_name, saved_initializer
 from .graph import Graph
 from .layers import measured_graph, read_layers
 from .nodes import from_json, to_json
@@ -65,7 +65,7 @@ class ModuleModel(Model):
         attrs, params = module.symbol.attr_dict(), {}
         for name in module._param_names + module._aux_names:
             saved, array = attrs.get(name, {}), arrays.get(name, [None])[0]
-            role = role_from_name(name, False, saved.get("__init__"))
+            role = role_from_name(name, False, saved_initializer(saved))
             could_learn = name in module._param_names and role != "constant"
             fixed = name in module._fixed_param_names or not float(saved.get("__lr_mult__", 1))
             params[name] = Param(
@@ -73,7 +73,7 @@ class ModuleModel(Model):
                 None if array is None else array.shape,
                 np.dtype("float32" if array is None else array.dtype),
                 role,
-                own_init=saved.get("__init__"),
+                own_init=saved_initializer(saved),
                 trainable=could_learn and not fixed,
                 frozen=could_learn and fixed,
             )

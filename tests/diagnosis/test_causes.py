@@ -247,3 +247,9 @@ def test_tensorboard_reads_what_the_recorder_wrote(tmp_path):
     assert events.Scalars("update/0.weight")[1].value == pytest.approx(traces[1].params[0].update)
     histogram = events.Histograms(f"values/{layer.name}")[1].histogram_value
     assert histogram.bucket == layer.histogram.counts.tolist()
+
+
+def test_a_scale_that_the_model_gives_to_scaled_data_is_not_blamed_on_the_data():
+    net = chain(nn.HybridLambda(lambda F, x: x * 255), dense(2, 10))
+    mxinit.initialize(net, mxinit.suggest(net, X), X, seed=0)
+    assert diagnose(net, X).findings == ()

@@ -267,3 +267,12 @@ def test_standardized_centres_each_feature_on_every_route(route):
         layer.initialize(scheme)
         output = layer(x).asnumpy()
     np.testing.assert_allclose([output.mean(axis=0), output.std(axis=0) - 1], 0, atol=0.15)
+
+
+def test_an_initializer_that_a_symbol_holds_only_as_a_repr_is_no_own_initializer():
+    data = mx.sym.var("data")
+    out = mx.sym.FullyConnected(data, num_hidden=64, name="fc", attr={"__init__": mx.init.Xavier()})
+    net, x = gluon.SymbolBlock(out, data), randn(32, 64)
+    for init in (mxinit.Kaiming(gain=1), suggest(net, x)):
+        initialize(net, init, x, seed=0, force=True)
+        assert net.params["fc_weight"].data().asnumpy().std() == pytest.approx(1 / 8, rel=0.1)
