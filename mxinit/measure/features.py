@@ -36,7 +36,7 @@ class Features:
         """Whether the features seem to be in one unit, as pixels are."""
         if not self.are_measurable:
             return True
-        return bool(self.ratios.max() < 5 and np.mean(self.ratios < 1 / 3) < 0.2)
+        return bool(self.ratios.max() < 10 and np.mean(self.ratios < 1 / 3) < 0.2)
 
     @property
     def are_off_centre(self) -> bool:
