@@ -130,7 +130,9 @@ def test_the_present_weights_can_win_and_be_applied():
     assert result.best.name == "as it is" and same(weights(net), before)
 
 
-def test_ctrl_c_stops_it_within_a_step_or_two():
+def test_ctrl_c_stops_it_within_a_step_or_two(request):
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, usual))
     calls = itertools.count()
 
     def loss(output, label):
