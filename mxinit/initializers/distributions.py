@@ -29,7 +29,7 @@ class Elementwise(Initializer, register=False):
         """Draw each value from the distribution."""
         self.distribution(param).fill(out, key)
 
-    def std(self, param: Param) -> float:
+    def std(self, param: Param) -> float | None:
         """The std of the distribution."""
         return self.distribution(param).std
 

@@ -105,6 +105,7 @@ class Capture(Redirect):
         super().__init__(redirect._twin, redirect._weight)
         self.calls: list[Node] = []
         self._visit, self._ctx, self._measure, self._earlier = visit, ctx, measure, earlier
+        self._first = earlier
         self._blocks: list[mx.gluon.Block] = []
         self._outside: dict[int, Node] = {}
 
@@ -156,6 +157,9 @@ class Capture(Redirect):
                     self._measure(node, [array.shape for array in inputs])
             if not name and self._blocks:
                 self._name(node)
+            if node.weight and self._first:  # a loop ran another number of times: find the layer
+                same = (n for n in self._first if (n.op, n.weight) == (op, node.weight))
+                node = next((n for n in same if n not in self.calls), node)
         self.calls.append(node)
         return node
 

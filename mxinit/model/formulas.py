@@ -50,9 +50,17 @@ def mark_activations(flow: list[Node], outputs: list[Node], weights: dict[str, N
         if not firsts:
             break
         members -= firsts
+    before = {node: (node.kind, node.activation) for node in members}
     for node, ((argument, port),) in arguments.items():
         if is_end(node):
             _mark(node, argument, port, weights)
+    for node in reversed(flow):  # a step of one formula may be read outside it as well
+        for step in node.sources if node.kind != "inner" else ():
+            if step.kind == "inner":
+                step.kind, step.activation = before[step]
+                if step.activation:
+                    ((argument, port),) = arguments[step]
+                    _mark(step, argument, port, weights)
 
 
 def _mark(node: Node, argument: Node, port: int, weights: dict[str, NDArray]) -> None:

@@ -164,6 +164,8 @@ def fit_to_task(draft: Draft) -> None:
         return
     restart(draft)
     tail = Tail(starter.replica, starter.batch, starter.loss, heads)
+    if not tail.now:  # under the draft, the model takes another way
+        return
     constants, least = tail.best_constant()
     if not math.isfinite(least):
         raise MxinitError("the loss is NaN or infinite for a constant output: check the labels")

@@ -112,6 +112,6 @@ class KerasDefault(FanScaled):
         fill = _RECURRENT.fill if param.side == "state" else super().fill
         fill(out, param, key)
 
-    def std(self, param: Param) -> float:
+    def std(self, param: Param) -> float | None:
         """The std of whichever of the two applies."""
         return _RECURRENT.std(param) if param.side == "state" else super().std(param)

@@ -276,3 +276,21 @@ def test_an_initializer_that_a_symbol_holds_only_as_a_repr_is_no_own_initializer
     for init in (mxinit.Kaiming(gain=1), suggest(net, x)):
         initialize(net, init, x, seed=0, force=True)
         assert net.params["fc_weight"].data().asnumpy().std() == pytest.approx(1 / 8, rel=0.1)
+
+
+@pytest.mark.parametrize("scale", [0.01, 0.3, 1, 3])
+def test_a_loop_that_runs_as_often_as_the_values_say(scale):
+    class Doubling(gluon.Block):
+        def __init__(self):
+            super().__init__()
+            self.first, self.last = nn.Dense(8), nn.Dense(2)
+
+        def forward(self, x):
+            h = self.first(x)
+            while h.abs().mean().asscalar() < 4:
+                h = h * 2
+            return self.last(h)
+
+    net, x, y = Doubling(), randn(64, 16) * scale, randn(64, 2) + 50
+    initialize(net, suggest(net, x, label=y, loss=gluon.loss.L2Loss()), x, seed=0)
+    assert net.last.bias.data().asnumpy() == pytest.approx(50, abs=1)
