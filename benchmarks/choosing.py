@@ -39,11 +39,11 @@ def slowdown(name):
     result = race(name)
     took = time.perf_counter() - start
     step = work.stepper(work.started(result.best.init), result.best.rate / 10)[0]
-    for number, batch in enumerate(list(itertools.islice(work.batches(), 220))):
+    for number, batch in enumerate(list(itertools.islice(work.batches(), 20 + result.steps))):
         start = time.perf_counter() if number == 20 else start
         step(*batch)
     mx.nd.waitall()
-    return took / ((time.perf_counter() - start) / 200 * result.steps)
+    return took / (time.perf_counter() - start)
 
 
 def range_test(name):
@@ -89,9 +89,8 @@ def main():
         print(f"\n{label}: {diverged.sum():.0f} of {len(group)} diverge")
         for pick, column in zip(picks, scores):
             print(f"  {pick}: mean {column.mean():.2f}, worst {column.min():.2f}")
-    times = [slowdown(name) for name in outcomes.groups(names).get("set aside", ())]  # one by one
-    if times:
-        print(f"  time: {np.median(times):.2f} in the median, {max(times):.2f} at most")
+    for name in outcomes.groups(names).get("set aside", ()):  # one by one, on a quiet machine
+        print(f"  time, {name}: {np.median([slowdown(name) for _ in range(3)]):.2f}", flush=True)
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ from .copying import Copier
 from .description import Param
 from .gluon import GluonModel
 from .graph import Graph
-from .interception import intercepted, listening
+from .interception import listening
 from .interpreter import interpret, trainable
 from .layers import measured_graph, read_layers
 from .nodes import to_json
@@ -120,7 +120,7 @@ class GluonReplica(Replica):
             described = {name: _recalled(described[name], seen) for name, seen in earlier.items()}
         if any(p.role == "weight" and (not p.layer or p.layer.fans) for p in described.values()):
             # Layers that the pass did not reach still have a kind, though no index.
-            with intercepted(self._redirect()):
+            with listening(self._redirect()):
                 pieces = graph_pieces(self._symbolic_copy, params)
             for name, param in read_layers(
                 params, measured_graph(pieces, params, self._originals), False
@@ -140,7 +140,7 @@ class GluonReplica(Replica):
         kinds = (gluon.HybridBlock, gluon.nn.Sequential)
         if batch and not all(isinstance(block, kinds) for block in self.model.blocks):
             return None
-        with intercepted(self._redirect()):
+        with listening(self._redirect()):
             return symbolic_graph(self._symbolic_copy, batch.inputs if batch else (), self.declared)
 
     @cached_property

@@ -1,15 +1,14 @@
 """See the operators, views and block calls of one thread, while a replica runs in it.
 
 Gluon's hooks miss functional operators. But every imperative operator goes through one function
-of MXNet, and every view through one of a few in its C library. Stand-ins take their places for
-the length of a pass, and hand the calls of all other threads straight on.
+of MXNet, and every view through one of a few in its C library. Stand-ins take their places while a
+replica is open, and hand a call straight on unless its thread is listening.
 """
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol
 
@@ -55,30 +54,29 @@ _PLACES: list[tuple[Any, str, str]] = [
 _thread = threading.local()
 _lock = threading.Lock()
 _undo: list[Callable[[], None]] = []
-_passes: list[Listener] = []
+_holders: list[object] = []
 
 
-@contextmanager
-def intercepted(listener: Listener) -> Iterator[None]:
-    """Send this thread's calls to `listener`."""
+def install_stand_ins(holder: object) -> None:
+    """Put the stand-ins in place, until every `holder` has removed them."""
     with _lock:
-        for owner, name, method in _PLACES if not _passes else ():
+        for owner, name, method in _PLACES if not _holders else ():
             original = getattr(owner, name)
             _undo.append(partial(setattr, owner, name, original))
             setattr(owner, name, _stand_in(original, method))
-        _passes.append(listener)
-    try:
-        with listening(listener):
-            yield
-    finally:
-        with _lock:
-            _passes.remove(listener)
-            while _undo and not _passes:
-                _undo.pop()()
+        _holders.append(holder)
+
+
+def remove_stand_ins(holder: object) -> None:
+    """Give MXNet its own functions back, if `holder` was the last to need the stand-ins."""
+    with _lock:
+        _holders.remove(holder)
+        while _undo and not _holders:
+            _undo.pop()()
 
 
 class listening:
-    """Within `intercepted`, change the listener. With None, MXNet is called directly."""
+    """Send this thread's calls to `listener`. With None, MXNet is called directly."""
 
     def __init__(self, listener: Listener | None) -> None:
         self._listener = listener

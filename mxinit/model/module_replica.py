@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Collection, Sequence
+from functools import cached_property
 from typing import Any
 
 import mxnet as mx
@@ -24,6 +26,7 @@ class ModuleReplica(Replica):
     """For a BucketingModule, each batch picks its own symbol."""
 
     model: ModuleModel
+    may_change_its_batch = False
 
     def __init__(self, model: ModuleModel, improvise: bool = False) -> None:
         super().__init__(model, improvise)
@@ -31,7 +34,7 @@ class ModuleReplica(Replica):
         for name, arrays in model.device_arrays().items() if self._originals else ():
             self._names.update((id(array.handle), name) for array in arrays)
         self._symbols: dict[Any, tuple[mx.sym.Symbol, list[str], list[str]]] = {}
-        self._compiled: dict[Any, tuple[Any, list[str]]] = {}
+        self._compiled: dict[Any, _Compiled] = {}
 
     def __exit__(self, *_: object) -> None:
         super().__exit__()
@@ -41,9 +44,13 @@ class ModuleReplica(Replica):
         """From the Module's symbol."""
         return self.model.described()
 
+    @cached_property
+    def _attrs(self) -> dict[str, dict[str, str]]:
+        return self.model.bound.symbol.attr_dict()
+
     def multipliers(self, name: str) -> tuple[float, float]:
         """As in `fit`: from the variable's attributes, and by default no decay on a bias."""
-        attrs = self.model.bound.symbol.attr_dict().get(name, {})
+        attrs = self._attrs.get(name, {})
         decays = name.endswith(("_weight", "_gamma"))
         return float(attrs.get("__lr_mult__", 1)), float(attrs.get("__wd_mult__", decays))
 
@@ -132,9 +139,33 @@ class ModuleReplica(Replica):
         given = self._given(batch, own_loss or key in self._compiled)
         if key not in self._compiled:
             symbol = trainable(self._symbol(batch.bucket)[0], given, self.ctx)
-            self._compiled[key] = mx.nd.CachedOp(symbol), symbol.list_inputs()
-        run, names = self._compiled[key]
-        return run(*(given[name] if name in given else self._parameter(name) for name in names))
+            # A static plan holds its memory, which would add up over buckets.
+            self._compiled[key] = _Compiled(symbol, given, is_static=batch.bucket is None)
+        run, known = self._compiled[key], {**self.weights, **given}
+        return run([known[name] if name in known else self._parameter(name) for name in run.names])
+
+
+class _Compiled:
+    """A symbol that MXNet runs whole. If `is_static`, its steps are planned once, as in `bind`."""
+
+    def __init__(self, symbol: mx.sym.Symbol, data: Collection[str], is_static: bool) -> None:
+        self._symbol, self.names = symbol, symbol.list_inputs()
+        self._of_weights = [place for place, name in enumerate(self.names) if name not in data]
+        self._flags = [
+            ("static_alloc", is_static),
+            ("static_shape", is_static),
+            ("param_indices", self._of_weights),
+            ("data_indices", [place for place, name in enumerate(self.names) if name in data]),
+        ]
+        self._weights: list[Any] = []
+        self._run: Any = None
+
+    def __call__(self, inputs: list[Any]) -> Any:
+        weights = [inputs[place] for place in self._of_weights]
+        # A plan goes wrong without a word if it is given other arrays for its weights.
+        if not self._run or any(map(operator.is_not, weights, self._weights)):
+            self._weights, self._run = weights, mx.nd.CachedOp(self._symbol, self._flags)
+        return self._run(*inputs)
 
 
 def _named(arrays: Any, shapes: Any) -> Any:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -73,6 +73,23 @@ def objective(replica: Replica, result: Any, batch: Batch, loss: Loss | None) ->
     return Objective(terms, 1 / size, value)
 
 
+def hybridized(loss: Loss | None) -> Loss | None:
+    """One of Gluon's own losses as a single graph, where it can be. Any other stays as it is."""
+    if type(loss).__module__ != mx.gluon.loss.__name__:
+        return loss
+    twin: Any = copy.copy(loss)
+    twin.hybridize(static_alloc=True)
+
+    def call(*args: Any) -> Any:
+        try:
+            return twin(*args)
+        except Exception:  # some of them read shapes, or take no symbols
+            twin.hybridize(False)
+            return twin(*args)
+
+    return call
+
+
 def require_objective(replica: Replica, batch: Batch, loss: Loss | None) -> None:
     """Raise if there is nothing to descend, before any start is blamed for it."""
     read = [node for node in replica.graph.nodes if node.name in batch.variables]
@@ -108,7 +125,7 @@ def _of_loss_layers(replica: Replica, outputs: list[NDArray], batch: Batch) -> O
         for node, output in layers.items():
             labels = evaluate(list(zip(node.inputs, node.ports))[1:], {}, known)
             values = [as_numpy(array).astype(np.float64) for array in (output, *labels)]
-            total += node.number("grad_scale", 1) * float(np.mean(_layer_loss(node, *values)))
+            total += node.number("grad_scale", 1) * float(_layer_loss(node, *values).mean())
         return total
 
     samples = arrays_in(batch.inputs)[0].shape[batch.sample_axis]
@@ -133,9 +150,11 @@ def _layer_loss(node: Node, output: np.ndarray, label: np.ndarray | None = None)
         signs = np.where(np.arange(scores.shape[1]) == classes, 1, -1)
         hinge = np.maximum(node.number("margin", 1) - signs * scores, 0)
         return (hinge if node.flag("use_linear") else hinge**2).sum(axis=1)
-    picked = np.take_along_axis(scores, classes.astype(int).clip(0, scores.shape[1] - 1), 1)
-    used = classes != (node.number("ignore_label", -1) if node.flag("use_ignore") else math.nan)
-    return -_log(picked[used]) if used.any() else np.zeros(1)
+    if node.flag("use_ignore"):
+        used = classes[:, 0] != node.number("ignore_label", -1)
+        scores, classes = scores[used], classes[used]
+    places = np.minimum(np.maximum(classes[:, 0].astype(int), 0), scores.shape[1] - 1)
+    return -_log(scores[np.arange(len(places)), places]) if len(places) else np.zeros(1)
 
 
 def _log(chances: np.ndarray) -> np.ndarray:

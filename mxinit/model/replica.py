@@ -31,7 +31,7 @@ from .capture import Capture, Redirect, Visitor, just_run
 from .description import ROLE_VALUES, Param, role_from_name
 from .formulas import mark_activations
 from .graph import Graph
-from .interception import intercepted, listening
+from .interception import install_stand_ins, listening, remove_stand_ins
 from .nodes import Node, upstream
 from .operators import computes_in
 from .products import mark_product
@@ -55,6 +55,8 @@ class Replica(ABC):
     graph. `graph` is captured by the first pass, and later passes visit the same nodes.
     """
 
+    may_change_its_batch = True  # in place, as the user's code is free to
+
     def __init__(self, model: Model, improvise: bool = False) -> None:
         self.model, self.ctx, self.improvise = model, model.context(), improvise
         self.declared = model.declared()
@@ -67,9 +69,11 @@ class Replica(ABC):
         self.dtypes = list(dict.fromkeys(map(self.dtype_for, floats))) or [np.dtype("float32")]
 
     def __enter__(self) -> Replica:
+        install_stand_ins(self)
         return self
 
     def __exit__(self, *_: object) -> None:
+        remove_stand_ins(self)
         # Blocks are full of reference cycles, so the arrays would wait for the garbage collector.
         self.weights, self._originals, self._first = {}, {}, None
 
@@ -179,7 +183,7 @@ class Replica(ABC):
         earlier = self._first[0] if self._first else ()
         capture = Capture(self._redirect(), visit, self.ctx, self._measure, earlier)
         mx.random.seed(0)
-        with _explained(batch), self.ctx, mx.autograd.record(), intercepted(capture):
+        with _explained(batch), self.ctx, mx.autograd.record(), listening(capture):
             result = self._run(batch, capture, own_loss)
             for array in arrays_in(result):
                 array.wait_to_read()
@@ -205,7 +209,7 @@ class Replica(ABC):
     @contextmanager
     def recording(self) -> Iterator[None]:
         """Record the user's code, with the replica in the model's place wherever that is used."""
-        with self.ctx, mx.autograd.record(), intercepted(self._redirect()):
+        with self.ctx, mx.autograd.record(), listening(self._redirect()):
             yield
 
 

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import copy
-from types import SimpleNamespace
-
 import mxnet as mx
 
 from ..errors import MxinitError, cause
-from .arrays import in_this_mode, is_float
+from .arrays import is_float
 from .batch import Batch
 from .objective import Loss, gradient_of, objective
 from .replica import Replica
+from .updates import Updater
 from .worker import check_cancelled
 
 
@@ -30,26 +28,23 @@ class Training:
     ) -> None:
         self._replica, self._loss, self._compiled = replica, loss, compiled
         self.weights = replica.weights
-        self.names = [
+        self.names = sorted(  # as a Trainer has them, since Nadam's steps depend on their order
             name
             for name, array in self.weights.items()
             if replica.declared[name].trainable and is_float(array)
-        ]
+        )
         if not self.names:
             raise MxinitError("the model has no trainable parameter")
-        self.optimizer = _fresh(optimizer)
-        self.optimizer.param_dict = {
-            index: SimpleNamespace(**dict(zip(("lr_mult", "wd_mult"), replica.multipliers(name))))
-            for index, name in enumerate(self.names)
-        }
-        self._update = mx.optimizer.get_updater(self.optimizer)
+        self._update = Updater(replica, self.names, optimizer)
+        self.optimizer = self._update.optimizer
         self.gradients: dict[str, mx.nd.NDArray] = {}
 
     def step(self, batch: Batch) -> float:
         """Take one step. Returns the mean loss on `batch` before it."""
         check_cancelled()
         self._replica.weights = self.weights
-        batch = batch.copy()
+        if self._loss or self._replica.may_change_its_batch:
+            batch = batch.copy()
         result = self._replica.forward(batch, self._loss is None, self._compiled)
         goal = objective(self._replica, result, batch, self._loss)
         self.optimizer.rescale_grad = goal.scale
@@ -57,19 +52,8 @@ class Training:
             mx.autograd.backward(goal.terms)
             found = (gradient_of(self.weights[name]) for name in self.names)
             reached = {index: grad for index, grad in enumerate(found) if grad is not None}
-            if reached:
-                arrays = [self.weights[self.names[index]] for index in reached]
-                self._update(list(reached), list(map(in_this_mode, reached.values())), arrays)
+            self._update(reached)
         except mx.MXNetError as error:
             raise MxinitError(f"the training step failed: {cause(error)}") from error
         self.gradients = {self.names[index]: gradient for index, gradient in reached.items()}
         return goal.value()
-
-
-def _fresh(optimizer: mx.optimizer.Optimizer) -> mx.optimizer.Optimizer:
-    """A copy that has taken no step, and knows no parameter."""
-    twin = copy.deepcopy(optimizer)
-    twin._all_index_update_counts = {0: {}}
-    twin._index_update_count = twin._all_index_update_counts[0]
-    twin.begin_num_update = twin.num_update = 0
-    return twin

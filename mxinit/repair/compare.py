@@ -14,7 +14,7 @@ from ..errors import MxinitError, cause, integer, number
 from ..measure.feed import Feed
 from ..measure.trials import FEW_STEPS, Trial, make_optimizer, set_rate, use_of_the_input
 from ..model import Model, in_worker, open_model, open_ready, replicate
-from ..model.objective import Loss, require_objective
+from ..model.objective import Loss, hybridized, require_objective
 from ..model.training import Training
 from .candidates import SUGGESTED, candidates, given_inits
 from .comparison import Candidate, Comparison
@@ -86,7 +86,7 @@ class _Contest:
         seed: int,
     ) -> None:
         self._starter, self._feed, self._optimizer, self._seed = starter, feed, optimizer, seed
-        self._budget, self._used = steps, 0
+        self._loss, self._budget, self._used = hybridized(starter.loss), steps, 0
         self._inits: dict[str, Any] = {}
         self._errors: dict[str, str] = {}
         for name, make in candidates(starter, given, seed).items():
@@ -154,7 +154,7 @@ class _Contest:
 
     def _training(self, trial: Trial) -> Training:
         self._start(trial.name)
-        training = Training(self._starter.replica, self._starter.loss, self._optimizer)
+        training = Training(self._starter.replica, self._loss, self._optimizer)
         set_rate(training.optimizer, trial.rate)
         return training
 

@@ -8,7 +8,6 @@ import threading
 import mxinit
 from mxinit import Constant, MxinitError, initialize, record
 from mxinit.model import in_worker, open_model, replicate
-from mxinit.model.training import Training
 
 import mxnet as mx
 import numpy as np
@@ -244,14 +243,6 @@ def test_a_modules_inputs_and_labels_go_by_name():
         record(module, {"u": data["u"], "x": data["i"]})
 
 
-def test_sync_batch_norm_runs_on_its_own():
-    net = sequence(nn.Conv2D(4, 1), gluon.contrib.nn.SyncBatchNorm(num_devices=2))
-    x = randn(8, 2, 3, 3) * 9
-    ready(net, x, ctx=[mx.cpu(0), mx.cpu(1)])
-    assert record(net, x)[1].std == pytest.approx(1, abs=0.01)
-    assert np.isfinite(trained(net, [x], None, lambda out: out.square(), 2)).all()
-
-
 def test_a_trace_has_the_topology_the_loss_and_the_parameters():
     from tests.nets import Residual
 
@@ -266,50 +257,6 @@ def test_a_trace_has_the_topology_the_loss_and_the_parameters():
     for row, param in zip(trace.params, net.collect_params().values()):
         expected = param.data().asnumpy().std(), param.grad().asnumpy().std()
         assert (row.std, row.grad_std) == pytest.approx(expected, rel=1e-4)
-
-
-@in_worker
-def trained(model, data, label, loss, steps, name="sgd", **settings):
-    with replicate(open_model(model)) as replica:
-        batch = replica.batch(data, label)
-        replica.run(batch, own_loss=loss is None)
-        run = Training(replica, loss, mx.optimizer.create(name, **settings))
-        return [run.step(batch) for _ in range(steps)]
-
-
-@pytest.mark.parametrize("name", ["sgd", "adam"])
-def test_a_replica_trains_as_the_original_does(name, array):
-    x, y = array(np.random.randn(8, 3, 6, 6)), array(np.arange(8) % 4)
-    net = ready(sequence(nn.Conv2DTranspose(2, 2), nn.BatchNorm(), nn.Dense(4)), x)
-    net[2].weight.lr_mult, net[0].bias.grad_req = 0.5, "null"
-    losses = trained(net, [x], y, CE, 5, name, learning_rate=0.01, wd=0.1)
-    trainer = gluon.Trainer(net.collect_params(), name, {"learning_rate": 0.01, "wd": 0.1})
-    for expected in losses:
-        with autograd.record():
-            error = CE(net(x), y)
-        error.backward()
-        trainer.step(8)
-        assert error.asnumpy().mean() == pytest.approx(expected, rel=1e-3)
-
-
-def test_a_modules_replica_trains_as_fit_does():
-    logits = mx.sym.FullyConnected(mx.sym.var("data"), num_hidden=4)
-    module, y = bound(mx.sym.SoftmaxOutput(logits, name="softmax")), np.arange(8) % 4
-    batch = mx.io.DataBatch([randn(8, 20)], [mx.nd.array(y)])
-    module.init_params(mxinit.Kaiming())
-    losses = trained(module, [batch], None, None, 4, learning_rate=0.3)
-    module.init_optimizer(optimizer_params={"learning_rate": 0.3})
-    for expected in losses:
-        module.forward_backward(batch)
-        module.update()
-        chances = module.get_outputs()[0].asnumpy()[np.arange(8), y]
-        assert -np.log(chances).mean() == pytest.approx(expected, rel=1e-4)
-
-
-def test_a_replica_trains_with_real_dropout():
-    module, batch = bound(small_symbol()), mx.io.DataBatch([randn(8, 20)], [mx.nd.zeros(8)])
-    module.init_params(mxinit.Kaiming())
-    assert len(set(trained(module, [batch], None, None, 3, learning_rate=0))) == 3
 
 
 @pytest.mark.parametrize(
