@@ -76,7 +76,7 @@ def share(name, loss, best):
     return max((constant - loss) / (constant - best), 0)
 
 
-def chosen_workloads(description):
+def chosen_workloads(description, set_aside=SET_ASIDE):
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("names", nargs="*", help='parts of names, "tuning" or "aside"')
     wanted = parser.parse_args().names
@@ -85,7 +85,7 @@ def chosen_workloads(description):
         for name, work in WORKLOADS.items()
         if not wanted
         or any(part in name for part in wanted)
-        or ("aside" if work.family in SET_ASIDE else "tuning") in wanted
+        or ("aside" if work.family in set_aside else "tuning") in wanted
     ]
 
 
@@ -97,8 +97,8 @@ def on_each_core(work, items):
         return list(tqdm(pool.imap(work, items), total=len(items), mininterval=20))
 
 
-def groups(names):
+def groups(names, set_aside=SET_ASIDE):
     """The names of the tuning workloads and of those set aside, where there are any."""
-    aside = [name for name in names if WORKLOADS[name].family in SET_ASIDE]
+    aside = [name for name in names if WORKLOADS[name].family in set_aside]
     found = {"tuning": [name for name in names if name not in aside], "set aside": aside}
     return {label: group for label, group in found.items() if group}

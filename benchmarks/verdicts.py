@@ -14,7 +14,7 @@ from benchmarks import outcomes
 from benchmarks.faults import FAULTS, Patient
 from benchmarks.outcomes import grid, outcome, rivals, share, suggestion
 from benchmarks.timing import medians
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import SET_ASIDE_FROM_ALL, WORKLOADS
 
 NO_RATE, TRAINS_WELL = 0.1, 0.7
 POWERS = {"sgd": (-2, -1, -3, 0, -4, -6, -8), "adam": (-2, -3, -1)}
@@ -29,16 +29,24 @@ POOR_STARTS = {
 }
 
 
-def judged_starts(name):
-    """For each start: its label, its best share, and its findings."""
+def trained_starts(name):
+    """For each start: its label, its config, and its best share."""
     work, usual = WORKLOADS[name], {**rivals(name), "suggest": suggestion(name)}
     losses = {label: min(grid(name, start).values()) for label, start in usual.items()}
-    best, (data, task) = min(losses.values()), work.task()
+    best = min(losses.values())
     for label, start in {**usual, **{k: v.dumps() for k, v in POOR_STARTS.items()}}.items():
         found = share(name, losses[label], best) if label in usual else 0
         for power in () if label in usual else POWERS[work.optimizer]:
             if found < TRAINS_WELL:
                 found = max(found, share(name, outcome(name, start, float(f"1e{power}"))[0], best))
+        yield label, start, found
+
+
+def judged_starts(name):
+    """For each start: its label, its best share, and its findings."""
+    work = WORKLOADS[name]
+    data, task = work.task()
+    for label, start, found in trained_starts(name):
         yield label, found, mxinit.diagnose(work.started(start), *data, **task).findings
 
 
@@ -71,9 +79,9 @@ def judge(name):
 
 
 def main():
-    names = outcomes.chosen_workloads(__doc__)
+    names = outcomes.chosen_workloads(__doc__, SET_ASIDE_FROM_ALL)
     results = dict(zip(names, outcomes.on_each_core(judge, names)))
-    for title, group in outcomes.groups(names).items():
+    for title, group in outcomes.groups(names, SET_ASIDE_FROM_ALL).items():
         total, hits = Counter(), Counter()
         print(f"\n{title}")
         for name in group:

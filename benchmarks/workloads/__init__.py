@@ -1,6 +1,7 @@
 """Small training tasks. What happens when they are trained is the judge of all of mxinit's advice.
 
-Nothing is tuned on the families in SET_ASIDE, and their results are reported apart.
+`suggest` and `compare` are not tuned on the families in SET_ASIDE, nor `diagnose` on those in
+SET_ASIDE_FROM_ALL. Their results are reported apart.
 """
 
 from functools import cache, partial
@@ -11,7 +12,7 @@ import mxnet as mx
 from mxnet import gluon
 from mxnet.gluon import nn
 
-from . import data, nets
+from . import data, more_nets, nets
 from .nets import chain, conv, dense, normalized
 from .workload import (
     BATCH,
@@ -22,7 +23,14 @@ from .workload import (
     squared_error,
 )
 
-SET_ASIDE = ("U-Net", "VAE", "GRU", "pre-norm Transformer", "fine-tuning", "Module")
+SET_ASIDE_FROM_ALL = (
+    *("DenseNet", "MobileNet", "mixer", "dilated", "recommender", "highway"),
+    *("sets and graphs", "Elman"),
+)
+SET_ASIDE = (
+    *("U-Net", "VAE", "GRU", "pre-norm Transformer", "fine-tuning", "Module"),
+    *SET_ASIDE_FROM_ALL,
+)
 
 CLASSES = gluon.loss.SoftmaxCELoss(), class_entropy
 TAGS = gluon.loss.SigmoidBCELoss(), binary_entropy
@@ -48,6 +56,11 @@ def language_model(family, depth, optimizer):
 def vae(depth, activation, optimizer):
     make = partial(nets.VAE, depth, activation)
     return Workload("VAE", make, data.pixels, nets.vae_loss, binary_entropy, optimizer)
+
+
+def recommender(is_product, optimizer):
+    make = partial(more_nets.Recommender, is_product)
+    return Workload("recommender", make, data.likes, *TAGS, optimizer, mxinit.Normal(0.01))
 
 
 def body():
@@ -133,4 +146,28 @@ WORKLOADS = {
     "Module, impedance": Workload(
         "Module", regressing_module, data.impedance, None, squared_error, "adam"
     ),
+    "DenseNet, BatchNorm": on_digits(
+        "DenseNet", partial(more_nets.densenet, 4, True), "sgd", FAN_OUT
+    ),
+    "DenseNet, no norm": on_digits("DenseNet", partial(more_nets.densenet, 6, False), "adam"),
+    "MobileNet, BatchNorm": on_digits(
+        "MobileNet", partial(more_nets.mobilenet, 3, True), "adam", FAN_OUT
+    ),
+    "MobileNet, swish": on_digits("MobileNet", partial(more_nets.mobilenet, 2, False)),
+    "mixer, 2 blocks": on_digits("mixer", partial(more_nets.mixer, 2), "sgd", SMALL),
+    "mixer, 4 blocks": on_digits("mixer", partial(more_nets.mixer, 4), "adam", SMALL),
+    "WaveNet": Workload("dilated", more_nets.wavenet, data.text, *CLASSES, "adam"),
+    "temporal convolutions": Workload(
+        "dilated", more_nets.temporal_convolutions, data.waves, *VALUES
+    ),
+    "factorization": recommender(True, "adam"),
+    "neural recommender": recommender(False, "sgd"),
+    "highway, 6 layers": Workload(
+        "highway", partial(more_nets.highway, 6, 6, "relu"), data.clusters, *CLASSES
+    ),
+    "highway, 10 layers": on_digits("highway", partial(more_nets.highway, 10, 10, "tanh"), "adam"),
+    "deep sets": Workload("sets and graphs", more_nets.deep_sets, data.point_clouds, *CLASSES),
+    "graph convolutions": on_digits("sets and graphs", partial(more_nets.graph_network, 4), "adam"),
+    "Elman, ReLU": on_digits("Elman", partial(more_nets.elman, 2, "relu", False), "adam"),
+    "Elman, both ways": on_digits("Elman", partial(more_nets.elman, 1, "tanh", True)),
 }

@@ -114,3 +114,22 @@ def waves():
     periods, phases = stream.uniform(4, 14, (2, 8000, 1)), stream.uniform(0, 7, (2, 8000, 1))
     series = 5 + np.sin(6.28 * time / periods + phases).sum(axis=0) + 0.1 * stream.randn(8000, 28)
     return shuffled(series[:, :24], series[:, 24:])
+
+
+@cache
+def likes():
+    """Pairs of one of 24 users and one of 24 items, and whether the user likes it."""
+    stream = np.random.RandomState(0)
+    users, items = stream.randn(2, 24, 2)
+    pairs = stream.randint(24, size=(8000, 2))
+    affinity = (users[pairs[:, 0]] * items[pairs[:, 1]]).sum(axis=1, keepdims=True)
+    return shuffled(pairs, affinity + 0.1 * stream.randn(8000, 1) > 0)
+
+
+@cache
+def point_clouds():
+    """Twelve points in the plane, and along which of four directions they are stretched."""
+    stream = np.random.RandomState(0)
+    classes = stream.randint(4, size=8000)
+    points = stream.randn(8000, 12, 2) @ [1.5, 0.4j] * np.exp(1j * np.pi * classes[:, None] / 4)
+    return shuffled(np.stack([points.real, points.imag], axis=2), classes)
