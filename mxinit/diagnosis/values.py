@@ -52,10 +52,6 @@ def non_finite(trace: Trace) -> Finding | None:
 
 def unscaled_input(trace: Trace, batch: Batch) -> Finding | None:
     """Features that are far from unit scale, or from each other's, whatever the weights are."""
-    # If the data is at unit scale, any other scale is the model's own doing.
-    dense = (x for x in arrays_in(batch.inputs) if x.stype == "default" and is_float(x))
-    sizes = [root_mean_square(x) for x in dense]
-    is_scaled = bool(sizes) and not any(map(_is_off_scale, sizes))
     for read in trace.inputs:
         if read.ratio > limit.MOST_FEATURE_RATIO:
             value = read.ratio
@@ -67,7 +63,7 @@ def unscaled_input(trace: Trace, batch: Batch) -> Finding | None:
                 read.offset,
                 f"have means {read.offset:.3g} times as large as their spread",
             )
-        elif _is_off_scale(read.rms) and not (is_scaled or trace[read.layer].feeds_norm):
+        elif _is_off_scale(read.rms) and not (trace[read.layer].feeds_norm or _is_scaled(batch)):
             value, fault = read.rms, f"have an RMS of {read.rms:.3g}, where about 1 is healthy"
         else:
             continue
@@ -78,6 +74,12 @@ def unscaled_input(trace: Trace, batch: Batch) -> Finding | None:
         )
         return Finding("unscaled_input", WARNING, read.layer, value, message)
     return None
+
+
+def _is_scaled(batch: Batch) -> bool:
+    """Whether the data itself is at unit scale, so that any other is the model's own doing."""
+    dense = [x for x in arrays_in(batch.inputs) if x.stype == "default" and is_float(x)]
+    return bool(dense) and not any(_is_off_scale(root_mean_square(x)) for x in dense)
 
 
 def _is_off_scale(rms: float) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import mxnet as mx
@@ -45,8 +46,7 @@ class Probes:
             self.first_inputs[node] = inputs[node.product.data if node.product else 0]
         if node.op == "Concat":
             # MKLDNN kills the process if it has to split a blocked gradient at an odd channel.
-            # A product is not its operator, so the gradient arrives in the plain layout.
-            return [outputs[0] * 1]
+            return [_with_a_plain_gradient(outputs[0])]
         if type(outputs[0]) not in _DENSE or not (
             node.kind in RECORDED or _may_bend(node, outputs)
         ):
@@ -59,10 +59,17 @@ class Probes:
             return outputs
         self.outputs[node], self.variables[node] = outputs[0], []
         for position, form in enumerate(forms):
-            outputs[position] = self._probed(node, outputs[position], form)
-        if math.prod(forms[0][0]) >= _LARGE:
+            if math.prod(form[0]) < _LARGE:
+                outputs[position] = self._probed(node, outputs[position], form)
+                continue
+            # MXNet frees a blocked gradient before a Function reads it.
+            tap = _Tap(partial(self._pass_on, node))
+            outputs[position] = _with_a_plain_gradient(tap(outputs[position]))
             self.outputs[node] = outputs[0]  # the next layer keeps this copy anyway
         return outputs
+
+    def _pass_on(self, node: Node, gradient: np.ndarray) -> None:
+        self.on_gradient(node, gradient)  # which is set only after the forward pass
 
     def _is_behind_a_layer(self, node: Node) -> bool:
         while node.implicit and node.kind != "stop" and node.sources:
@@ -71,9 +78,6 @@ class Probes:
 
     def _probed(self, node: Node, output: NDArray, form: Form) -> NDArray:
         shape, dtype, ctx = form
-        if math.prod(shape) >= _LARGE:
-            # MXNet frees a blocked gradient before a Function reads it. A product makes it plain.
-            return _Tap(lambda values: self.on_gradient(node, values))(output) * 1
         if (shape, dtype) not in self._zeros:
             self._zeros[shape, dtype] = mx.nd.zeros(shape, ctx, dtype)
         probe = alias(self._zeros[shape, dtype], form)
@@ -82,6 +86,11 @@ class Probes:
         total = invoke(op_handle("elemwise_add"), [output, probe], (), (), None, False, False)
         total.handle.form = form
         return total
+
+
+def _with_a_plain_gradient(output: NDArray) -> NDArray:
+    """MKLDNN has no operator for this product, so what passes it loses any blocked layout."""
+    return output * 1
 
 
 def _may_bend(node: Node, outputs: list[NDArray]) -> bool:

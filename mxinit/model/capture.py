@@ -105,7 +105,7 @@ class Capture(Redirect):
         super().__init__(redirect._twin, redirect._weight)
         self.calls: list[Node] = []
         self._visit, self._ctx, self._measure, self._earlier = visit, ctx, measure, earlier
-        self._first = earlier
+        self._is_in_step = True  # with the earlier calls
         self._blocks: list[mx.gluon.Block] = []
         self._outside: dict[int, Node] = {}
 
@@ -143,10 +143,10 @@ class Capture(Redirect):
 
     def _add(self, op: str, attrs: dict[str, str], inputs: list[NDArray], name: str) -> Node:
         place = len(self.calls)
-        if place < len(self._earlier) and self._earlier[place].op == op:
+        if self._is_in_step and place < len(self._earlier) and self._earlier[place].op == op:
             node = self._earlier[place]
         else:
-            self._earlier = ()
+            self._is_in_step = False
             is_layer = KINDS.get(op) in WEIGHTED
             sources = [self.source(x, is_layer and not i) for i, x in enumerate(inputs)]
             node = Node(op, name, attrs, [s[0] for s in sources], [s[1] for s in sources])
@@ -157,8 +157,8 @@ class Capture(Redirect):
                     self._measure(node, [array.shape for array in inputs])
             if not name and self._blocks:
                 self._name(node)
-            if node.weight and self._first:  # a loop ran another number of times: find the layer
-                same = (n for n in self._first if (n.op, n.weight) == (op, node.weight))
+            if node.weight:  # a loop may have run another number of times: find the layer
+                same = (n for n in self._earlier if (n.op, n.weight) == (op, node.weight))
                 node = next((n for n in same if n not in self.calls), node)
         self.calls.append(node)
         return node
