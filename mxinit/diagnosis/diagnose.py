@@ -25,7 +25,7 @@ from .rate import RateTrials, as_optimizer, learning_rate
 from .signal import along_main_paths
 from .task import Task, bad_label, high_loss, limited_output
 from .values import non_finite, unscaled_input
-from .wiring import mixed_samples, no_gradient
+from .wiring import mixed_samples, no_gradient, recurs_across_samples
 
 NEEDS_A_LOSS = "the labels, the starting loss and the last activation: pass label= and loss=."
 NEEDS_AN_OPTIMIZER = "the learning rate: pass optimizer=, and a loss."
@@ -83,7 +83,8 @@ class Examination:
             self.constant = task.constant[1]
         elif not has_loss:
             self.skipped.append(NEEDS_A_LOSS)
-        self._add(mixed_samples(replica, batch, loss is None, seen))
+        wiring = replica, batch, loss is None, seen
+        self._add(mixed_samples(*wiring) or recurs_across_samples(*wiring))
         self._add(no_gradient(replica, batch, loss, seen))
         if not optimizer or not has_loss:
             self.skipped.append(NEEDS_AN_OPTIMIZER)

@@ -26,6 +26,9 @@ HIGH_LOSS, HOPELESS_LOSS = 4, 100
 FAR_LABELS = 40  # the distance from the output at which a bias no longer gets there
 MOST_FLOOR = 0.3  # the share of the possible drop in loss that the last activation may withhold
 
+# The order along an axis of the data: in standard deviations above chance, and over the other's.
+CLEAR_ORDER, ORDER_RATIO = 10, 5
+
 WAKING_STEPS = 3
 TRIAL_STEPS, TRIALS = 20, 5
 LEAST_PROGRESS = 0.05  # the share by which a trial has to beat the start and a constant output

@@ -10,6 +10,7 @@ import numpy as np
 from mxnet.ndarray import NDArray
 
 from ..measure.record import Recording, project
+from ..measure.statistics import order_along
 from ..model import Replica
 from ..model.arrays import arrays_in, as_numpy, classic, map_arrays, to_mxnet
 from ..model.batch import Batch
@@ -19,6 +20,8 @@ from ..model.operators import operator
 from ..model.training import Training
 from . import thresholds as limit
 from .findings import ERROR, WARNING, Finding
+
+_LAYOUT = "A recurrent layer's default layout is TNC: for (batch, time, features), pass 'NTC'."
 
 
 def no_gradient(
@@ -107,12 +110,43 @@ def mixed_samples(
     name = seen.names.get(node, node.label)
     hint = "Check the axes of the reshapes, softmaxes and sums before it."
     if node.kind == "rnn":
-        hint = "A recurrent layer's default layout is TNC: for (batch, time, features), pass 'NTC'."
+        hint = _LAYOUT
     message = (
         f"Changing one of {len(values)} samples changes {share:.0%} of the output of "
         f"{name}, so samples leak into each other. {hint}"
     )
     return Finding("mixed_samples", WARNING, name, float(share), message)
+
+
+def recurs_across_samples(
+    replica: Replica, batch: Batch, own_loss: bool, seen: Recording
+) -> Finding | None:
+    """A time-major recurrent layer whose data has an order only along its other axis.
+
+    With an output for each position, the shapes fit either layout, and only the data can tell.
+    """
+    layer = next((node for node in seen.names if node.op == "RNN"), None)
+    shape = arrays_in(batch.inputs)[0].shape
+    if not layer or batch.sample_axis or not _sample_axis(replica, seen, shape):
+        return None
+    read = []
+
+    def visit(node: Node, inputs: list[NDArray], run: Operator) -> list[NDArray]:
+        if node is layer:
+            read.append(inputs[0].asnumpy())
+        return run(inputs)
+
+    replica.run(batch, visit, own_loss)
+    if not read or min(read[0].shape[:2]) < 4:
+        return None
+    in_time, in_batch = order_along(read[0], 0), order_along(read[0], 1)
+    if not in_batch > max(limit.CLEAR_ORDER, limit.ORDER_RATIO * in_time):
+        return None
+    message = (
+        f"{seen.names[layer]} takes the data's first axis for time, but only along the second do "
+        f"neighbours depend on each other. So it seems to run from sample to sample. {_LAYOUT}"
+    )
+    return Finding("mixed_samples", WARNING, seen.names[layer], in_batch, message)
 
 
 def _sample_axis(replica: Replica, seen: Recording, shape: tuple[int, ...]) -> int:

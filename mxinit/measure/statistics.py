@@ -144,6 +144,23 @@ def attention_of(chances: np.ndarray, axis: int) -> dict[str, float]:
     return {"entropy": float(entropy) / (math.log(count) or 1), "saturated": sure}
 
 
+def order_along(sequences: np.ndarray, axis: int) -> float:
+    """How much neighbours along one of the first two axes depend on each other.
+
+    It counts standard deviations above what the same values give in a random order.
+    """
+    values = np.moveaxis(sequences[:128, :64, :16], axis, 0).astype(float)
+    values -= values.mean(axis=0)
+    values -= values.mean(axis=1, keepdims=True)
+
+    def dependence(ordered: np.ndarray) -> float:
+        return float(np.square(np.tensordot(ordered[:-1], ordered[1:], ([0, 1], [0, 1]))).sum())
+
+    orders = np.random.RandomState(0).rand(24, *values.shape[:2]).argsort(axis=1)
+    by_chance = [dependence(values[order, np.arange(values.shape[1])]) for order in orders]
+    return float((dependence(values) - np.mean(by_chance)) / (np.std(by_chance) or math.inf))
+
+
 def share_of_copies(fingerprints: np.ndarray) -> np.ndarray:
     """For each layer, the share of units whose fingerprint equals another one's, to rounding."""
     mixed = np.einsum("luk,k", fingerprints, np.sqrt([2, 3, 5, 7])[: fingerprints.shape[2]])

@@ -62,11 +62,19 @@ def transformer(init):
     return judged(net, tokens, reverse, init=init or mxinit.suggest(net, tokens))
 
 
+def per_position(pieces, loss=CE):
+    """A time-major net with an output for each position, on whichever layout the data has."""
+    first, outputs = (nn.Embedding(27, 16), 27) if loss is CE else (nn.Dense(8, flatten=False), 1)
+    return judged(chain(first, gluon.rnn.LSTM(16), nn.Dense(outputs, flatten=False)), *pieces, loss)
+
+
 def subtraction(label):
     return judged(dense(1, 1), label=label, loss=lambda y, t: (y - t).square().mean())
 
 
 SEQUENCES = X.reshape(128, 8, 8)
+TEXT = [part[:128] for part in data.text()]
+WAVES = [data.waves()[0][:16, shift : shift + 20, None] - 5 for shift in (0, 1)]
 # The kind, and then the fault and its healthy twin.
 PAIRS = [
     ("no_gradient", lambda cut: judged(between(lambda F, h: F.BlockGrad(h) if cut else h)), 1, 0),
@@ -106,6 +114,8 @@ PAIRS = [
     ),
     ("unscaled_input", with_id_column, 100, 0.01),
     ("mixed_samples", lambda layout: judged(recurrent(layout), SEQUENCES), "TNC", "NTC"),
+    ("mixed_samples", per_position, TEXT, [part.T for part in TEXT]),
+    ("mixed_samples", lambda x: per_position(x, L2), WAVES, [x.swapaxes(0, 1) for x in WAVES]),
     (
         "mixed_samples",
         lambda layer: judged(chain(nn.Dense(8), layer, nn.Dense(10))),
