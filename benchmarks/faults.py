@@ -71,7 +71,7 @@ def all_frozen(case):
 
 
 def wrong_layout(case):
-    for layer in case.blocks(gluon.rnn.LSTM, gluon.rnn.GRU):
+    for layer in case.blocks(gluon.rnn.LSTM, gluon.rnn.GRU, gluon.rnn.RNN):
         layer._layout = "TNC"
         return ["mixed_samples"]
 

@@ -1,8 +1,9 @@
 """How often `diagnose` is right, judged by training.
 
 A start learns at no rate if it attains under a tenth of the best drop in held-out loss at every
-rate tried, and trains well if it attains 0.7 at one. `diagnose` gets the labels and the loss for
-those, and for the planted faults the optimizer as well.
+rate tried, and trains well if it attains 0.7 at one. `diagnose` gets the labels, the loss and the
+optimizer. That has the usual rate, unless the start trains well only at another. Starts are also
+diagnosed without the optimizer.
 """
 
 from collections import Counter
@@ -15,9 +16,13 @@ from benchmarks.faults import FAULTS, Patient
 from benchmarks.outcomes import grid, outcome, rivals, share, suggestion
 from benchmarks.timing import medians
 from benchmarks.workloads import SET_ASIDE_FROM_ALL, WORKLOADS
+from benchmarks.workloads.workload import USUAL_RATES
 
 NO_RATE, TRAINS_WELL = 0.1, 0.7
-POWERS = {"sgd": (-2, -1, -3, 0, -4, -6, -8), "adam": (-2, -3, -1)}
+RATES = {  # for the poor starts, the likeliest first
+    "sgd": (1e-2, 1e-1, 1e-3, 1.0, 1e-4, 1e-6, 1e-8, 0.3, 0.03),
+    "adam": (1e-2, 1e-3, 1e-1, 3e-3, 0.03),
+}
 POOR_STARTS = {
     "zeros": mxinit.Constant(0),
     "tiny": mxinit.Normal(0.003),
@@ -30,24 +35,34 @@ POOR_STARTS = {
 
 
 def trained_starts(name):
-    """For each start: its label, its config, and its best share."""
+    """For each start: its label, its config, and its share at each rate that was tried."""
     work, usual = WORKLOADS[name], {**rivals(name), "suggest": suggestion(name)}
-    losses = {label: min(grid(name, start).values()) for label, start in usual.items()}
-    best = min(losses.values())
-    for label, start in {**usual, **{k: v.dumps() for k, v in POOR_STARTS.items()}}.items():
-        found = share(name, losses[label], best) if label in usual else 0
-        for power in () if label in usual else POWERS[work.optimizer]:
-            if found < TRAINS_WELL:
-                found = max(found, share(name, outcome(name, start, float(f"1e{power}"))[0], best))
-        yield label, start, found
+    losses = {label: grid(name, start) for label, start in usual.items()}
+    best = min(min(by_rate.values()) for by_rate in losses.values())
+    for label, start in usual.items():
+        yield label, start, {rate: share(name, loss, best) for rate, loss in losses[label].items()}
+    for label, init in POOR_STARTS.items():
+        shares = {}
+        for rate in RATES[work.optimizer]:
+            if max(shares.values(), default=0) < TRAINS_WELL:
+                shares[rate] = share(name, outcome(name, init.dumps(), rate)[0], best)
+        yield label, init.dumps(), shares
 
 
 def judged_starts(name):
-    """For each start: its label, its best share, and its findings."""
+    """For each start that is clearly good or bad: its label, which it is, and two diagnoses."""
     work = WORKLOADS[name]
-    data, task = work.task()
-    for label, start, found in trained_starts(name):
-        yield label, found, mxinit.diagnose(work.started(start), *data, **task).findings
+    for label, start, shares in trained_starts(name):
+        rate, best = USUAL_RATES[work.optimizer], max(shares, key=shares.get)
+        if NO_RATE <= shares[best] < TRAINS_WELL:
+            continue
+        if shares[best] >= TRAINS_WELL > shares.get(rate, 0):
+            rate = best  # or an error about the rate would be right
+        data, task = work.task()
+        case = Patient(work, work.started(start), list(data), **task, rate=rate)
+        without = mxinit.diagnose(case.model, *data, **task)
+        found = {"with the optimizer": case.diagnosis(), "without it": without}
+        yield label, shares[best] >= TRAINS_WELL, {key: x.findings for key, x in found.items()}
 
 
 def judged_faults(name):
@@ -85,17 +100,16 @@ def main():
         total, hits = Counter(), Counter()
         print(f"\n{title}")
         for name in group:
-            for label, score, findings in results[name][0]:
-                is_error = any(finding.severity == "error" for finding in findings)
-                end = (
-                    "no rate" if score < NO_RATE else "well" if score >= TRAINS_WELL else "between"
-                )
-                for key, hit in ((f"{end}, an error", is_error), (f"{end}, any finding", findings)):
-                    total[key] += 1
-                    hits[key] += bool(hit)
-                if (end, is_error) in (("no rate", False), ("well", True)):
-                    said = [f"{f.severity} {f.kind} {f.value:.2g}" for f in findings]
-                    print(f"  {'false alarm' if is_error else 'missed'}: {name}, {label}, {said}")
+            for label, trains, diagnoses in results[name][0]:
+                for call, findings in diagnoses.items():
+                    is_error = any(finding.severity == "error" for finding in findings)
+                    end = f"{call}, {'trains well' if trains else 'learns at no rate'}"
+                    total.update([f"{end}, an error", f"{end}, any finding"])
+                    hits[f"{end}, an error"] += is_error
+                    hits[f"{end}, any finding"] += bool(findings)
+                    if trains == is_error:
+                        said = [f"{f.severity} {f.kind} {f.value:.2g}" for f in findings]
+                        print(f"  {end}: {name}, {label}, {said}")
             for kind, fault, is_named, first in results[name][1]:
                 total.update(["faults", f"faults of the {kind}"])
                 hits.update(["faults", f"faults of the {kind}"] * is_named)

@@ -12,6 +12,7 @@ import numpy as np
 from ..initializers.distributions import Normal
 from ..initializers.variance import Kaiming
 from ..measure.record import Recording
+from ..measure.trials import Trial
 from ..model import Model, Replica, in_worker, open_ready, replicate
 from ..model.arrays import arrays_in, as_numpy
 from ..model.batch import Batch
@@ -21,14 +22,18 @@ from ..schemes.resolver import Resolver
 from ..schemes.rule import Rule
 from ..schemes.scheme import Scheme
 from .findings import ERROR, OF_THE_START, WARNING, Diagnosis, Finding, ranked
-from .rate import RateTrials, as_optimizer, learning_rate
+from .rate import learning_rate, rate_beside
 from .signal import along_main_paths
 from .task import Task, bad_label, high_loss, limited_output
+from .trials import BatchTrials, as_optimizer, is_wild
+from .units import one_feature
 from .values import non_finite, unscaled_input
 from .wiring import mixed_samples, no_gradient, recurs_across_samples
 
 NEEDS_A_LOSS = "the labels, the starting loss and the last activation: pass label= and loss=."
 NEEDS_AN_OPTIMIZER = "the learning rate: pass optimizer=, and a loss."
+_NEEDS_A_TRIAL = "whether your optimizer gets past this start, as Adam may: pass optimizer=."
+_NEVER_LEARNED = " In short trials with this optimizer, the net learned nothing from its input."
 
 
 def diagnose(
@@ -37,7 +42,8 @@ def diagnose(
     """Examine a replica of `model` on one batch, and name what would keep it from learning.
 
     With `label` and `loss`, those are checked too. With `optimizer`, a Trainer or an
-    `mx.optimizer.Optimizer`, a copy of it takes up to 100 steps to check the rate.
+    `mx.optimizer.Optimizer`, a copy of it takes up to 100 steps. They check the rate, and decide
+    whether a doubtful start is an error.
     """
     optimizer = as_optimizer(optimizer)
     return examine_model(open_ready(model, data), data, label, loss, optimizer).diagnosis()
@@ -83,15 +89,17 @@ class Examination:
             self.constant = task.constant[1]
         elif not has_loss:
             self.skipped.append(NEEDS_A_LOSS)
-        wiring = replica, batch, loss is None, seen
-        self._add(mixed_samples(*wiring) or recurs_across_samples(*wiring))
+        looked_at = replica, batch, loss is None, seen
+        self._add(one_feature(*looked_at))
+        self._add(mixed_samples(*looked_at) or recurs_across_samples(*looked_at))
         self._add(no_gradient(replica, batch, loss, seen))
         if not optimizer or not has_loss:
             self.skipped.append(NEEDS_AN_OPTIMIZER)
+            self.skipped += [_NEEDS_A_TRIAL] * self._doubts(*OF_THE_START)
         elif self._has("bad_label", "limited_output", "no_gradient"):
             self.skipped.append("the learning rate, as no rate mends the finding above.")
         else:
-            self._try_the_rate(replica, batch, loss, optimizer)
+            self._train(replica, batch, loss, optimizer)
 
     def _add(self, *findings: Finding | None) -> None:
         self.found += filter(None, findings)
@@ -99,23 +107,49 @@ class Examination:
     def _has(self, *kinds: str) -> bool:
         return any(f.kind in kinds and f.severity == ERROR for f in self.diagnosis().findings)
 
-    def _try_the_rate(self, replica: Replica, batch: Batch, loss: Any, optimizer: Any) -> None:
+    def _doubts(self, *kinds: str) -> bool:
+        return any(finding.kind in kinds for finding in self.diagnosis().findings)
+
+    def _train(self, replica: Replica, batch: Batch, loss: Any, optimizer: Any) -> None:
+        """Check the rate. Training is also a better judge of the start than any threshold."""
         is_spent = self.trace.has_trained and self._has(*OF_THE_START)
         if is_spent:  # by this rate, perhaps, which only a fresh start can show
             replica.load(_fresh_start(replica, batch))
-        trials = RateTrials(replica, batch, loss, optimizer, self.constant)
-        if trials.learns(trials.given) and not is_spent:  # training is the better judge
-            self.found = [
-                replace(f, severity=WARNING) if f.kind in (*OF_THE_START, "high_loss") else f
-                for f in self.found
-            ]
-        elif self._has(*OF_THE_START) and not is_spent:
-            self.skipped.append("the learning rate, as the start has to be mended first.")
-        else:
+        trials = BatchTrials(replica, batch, loss, optimizer, self.constant)
+        is_in_doubt = self._doubts(*OF_THE_START, "high_loss")
+        if is_in_doubt and not is_spent and trials.learns_from_the_input(trials.given):
+            self._clear((*OF_THE_START, "high_loss"), trials.given)
+        elif is_spent or not self._doubts(*OF_THE_START):
             finding = learning_rate(trials, self.trace.layers[-1].name)
             self._add(finding)
             if not finding and not trials.learns(trials.given):
                 self.skipped.append("the learning rate, as a short trial is too short to tell.")
+        else:
+            self._give_the_start_a_chance(trials)
+
+    def _give_the_start_a_chance(self, trials: BatchTrials) -> None:
+        is_past_help = _learns_only_by_heart(self.diagnosis().findings)
+        given, working = trials.given, None if is_past_help else trials.at_a_fitting_rate()
+        if working:
+            self._clear(OF_THE_START, working)
+            if not trials.learns(given) and (is_wild(given) or working.rate > given.rate):
+                self._add(rate_beside(working, trials, self.trace.layers[-1].name))
+            return
+        # The trials say little if they go into bringing down a high loss, or have little to gain.
+        if not (self._has(*OF_THE_START) or self._doubts("high_loss") or self.trace.has_trained):
+            self._grade(OF_THE_START, ERROR, _NEVER_LEARNED)
+        self.skipped.append("the learning rate, as the start has to be mended first.")
+
+    def _clear(self, kinds: Sequence[str], trial: Trial) -> None:
+        self._grade(
+            kinds, WARNING, f" Still, it learned in a short trial at a rate of {trial.rate:g}."
+        )
+
+    def _grade(self, kinds: Sequence[str], severity: str, remark: str) -> None:
+        self.found = [
+            replace(f, severity=severity, message=f.message + remark) if f.kind in kinds else f
+            for f in self.found
+        ]
 
     def diagnosis(self) -> Diagnosis:
         """The findings, causes first."""
@@ -123,6 +157,13 @@ class Examination:
 
 
 _BEFORE_NAN = ("exploding_signal", "unscaled_input", "bad_label")
+
+
+def _learns_only_by_heart(findings: Sequence[Finding]) -> bool:
+    """Whether the start is one that may fit a single batch in a trial, and still never train."""
+    errors = {finding.kind for finding in findings if finding.severity == ERROR}
+    is_erratic = "saturated" in errors and "collapsed" not in errors
+    return is_erratic or not errors.isdisjoint(("exploding_signal", "duplicate_units"))
 
 
 def is_varied(batch: Batch) -> bool:

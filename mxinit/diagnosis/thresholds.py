@@ -10,6 +10,8 @@ MOST_DEAD = 0.85
 MOST_SATURATED = 0.5
 HOPELESS_SATURATED = 0.7
 MOST_COPIES = 0.5
+MOST_LEAN = 0.5  # a weight's mean over its std
+MOST_OF_ONE_FEATURE, HOPELESS_ONE_FEATURE = 0.99, 0.997  # its share in the variation at the end
 
 # The gradient's norm at the start, over that at the end.
 LEAST_GRADIENT = 0.003
@@ -22,7 +24,7 @@ MOST_FEATURE_RATIO = 30  # the largest feature's scale over the smallest's, leav
 MOST_OFFSET = 10  # the features' means over their variation
 
 # The loss at the start may lie above that of the best constant output by this many times it.
-HIGH_LOSS, HOPELESS_LOSS = 4, 100
+HIGH_LOSS, HOPELESS_LOSS = 4, 150
 FAR_LABELS = 40  # the distance from the output at which a bias no longer gets there
 MOST_FLOOR = 0.3  # the share of the possible drop in loss that the last activation may withhold
 
@@ -32,6 +34,7 @@ CLEAR_ORDER, ORDER_RATIO = 10, 5
 WAKING_STEPS = 3
 TRIAL_STEPS, TRIALS = 20, 5
 LEAST_PROGRESS = 0.05  # the share by which a trial has to beat the start and a constant output
+LEAST_USE_OF_THE_INPUT = 0.03  # the share by which the loss rises with other samples' outputs
 RATE_TOO_LOW, RATE_FAR_TOO_LOW = 100, 1000  # the factor up to a rate that works
 
 # A run: the size of a weight's update in one step, over the size of the weight.

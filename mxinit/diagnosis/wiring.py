@@ -9,14 +9,13 @@ import mxnet as mx
 import numpy as np
 from mxnet.ndarray import NDArray
 
-from ..measure.record import Recording, project
+from ..measure.record import Recording, outputs_of, project
 from ..measure.statistics import order_along
 from ..model import Replica
 from ..model.arrays import arrays_in, as_numpy, classic, map_arrays, to_mxnet
 from ..model.batch import Batch
 from ..model.nodes import Node, Operator
 from ..model.objective import Loss
-from ..model.operators import operator
 from ..model.training import Training
 from . import thresholds as limit
 from .findings import ERROR, WARNING, Finding
@@ -94,11 +93,11 @@ def mixed_samples(
 
     def spread_at(nodes: list[Node]) -> dict[Node, float]:
         def share_moved(given: Batch) -> dict[Node, float]:
-            now = _outputs(replica, given, own_loss, nodes)
+            now = outputs_of(replica, given, own_loss, nodes, unmixed=True)
             pairs = ((n, x) for n, x in before.items() if n in now and x.size >= len(values))
             return {n: np.mean(np.abs(now[n] - x) > 1e-6 * np.abs(x).mean()) for n, x in pairs}
 
-        before = _outputs(replica, batch, own_loss, nodes)
+        before = outputs_of(replica, batch, own_loss, nodes, unmixed=True)
         shares = share_moved(replace(batch, inputs=inputs))
         spread = {node: share for node, share in shares.items() if share > 1.01 / len(values)}
         # A model with a state or a randomness of its own differs between any two passes.
@@ -155,18 +154,3 @@ def _sample_axis(replica: Replica, seen: Recording, shape: tuple[int, ...]) -> i
     ends = (head.shape for head in replica.graph.heads)
     per_row = axis and any(e[0] == shape[0] != shape[1] and e[:2] != shape[:2] for e in ends)
     return 0 if per_row else axis
-
-
-def _outputs(replica: Replica, batch: Batch, own_loss: bool, nodes: list[Node]) -> dict[Node, Any]:
-    found, wanted = {}, set(nodes)
-
-    def visit(node: Node, inputs: list[NDArray], run: Operator) -> list[NDArray]:
-        if node.normalizes and "BatchNorm" in node.op:  # it mixes the samples by design
-            run = operator(node.op, {**node.attrs, "use_global_stats": "True"}, replica.ctx)
-        outputs = run(inputs)
-        if node in wanted:
-            found[node] = outputs[0].detach()
-        return outputs
-
-    replica.run(batch, visit, own_loss)
-    return {node: as_numpy(array) for node, array in found.items()}

@@ -15,7 +15,7 @@ from ..model import Model, Replica, in_worker, open_ready, replicate
 from ..model.arrays import arrays_in, as_numpy, classic, is_float, to_mxnet
 from ..model.axes import axes_of
 from ..model.batch import Batch
-from ..model.nodes import WEIGHTED, Node, upstream
+from ..model.nodes import WEIGHTED, Node, Operator, upstream
 from ..model.objective import (
     Loss,
     backward,
@@ -24,6 +24,7 @@ from ..model.objective import (
     objective,
     returns_its_loss,
 )
+from ..model.operators import operator
 from ..model.replica import Pass
 from ..sampling import Distribution
 from ..threads import in_parallel
@@ -256,6 +257,24 @@ def _unique_names(nodes: list[Node]) -> dict[Node, str]:
 def _gradient_values(variable: NDArray) -> np.ndarray:
     gradient = gradient_of(variable)
     return np.zeros(variable.shape, variable.dtype) if gradient is None else as_numpy(gradient)
+
+
+def outputs_of(
+    replica: Replica, batch: Batch, own_loss: bool, nodes: list[Node], unmixed: bool = False
+) -> dict[Node, np.ndarray]:
+    """What `nodes` give in one pass. With `unmixed`, BatchNorm keeps the samples apart."""
+    found, wanted = {}, set(nodes)
+
+    def visit(node: Node, inputs: list[NDArray], run: Operator) -> list[NDArray]:
+        if unmixed and node.normalizes and "BatchNorm" in node.op:
+            run = operator(node.op, {**node.attrs, "use_global_stats": "True"}, replica.ctx)
+        outputs = run(inputs)
+        if node in wanted:
+            found[node] = outputs[0].detach()
+        return outputs
+
+    replica.run(batch, visit, own_loss)
+    return {node: as_numpy(array) for node, array in found.items()}
 
 
 def project(result: Any) -> tuple[list[NDArray], list[NDArray]]:

@@ -161,6 +161,16 @@ def order_along(sequences: np.ndarray, axis: int) -> float:
     return float((dependence(values) - np.mean(by_chance)) / (np.std(by_chance) or math.inf))
 
 
+def share_of_one_feature(values: np.ndarray, sample_axis: int, unit_axis: int) -> float:
+    """The share of the units' variation across samples that lies along its largest direction."""
+    if values.ndim < 2 or values.shape[unit_axis] < 2:
+        return 0.0
+    table = np.moveaxis(values, (sample_axis, unit_axis), (0, -1))[..., :256].astype(float)
+    table = (table - table.mean(axis=0)).reshape(-1, table.shape[-1])
+    variances = np.linalg.eigvalsh(table.T @ table)
+    return float(variances[-1] / variances.sum()) if len(table) > 4 and variances[-1] > 0 else 0.0
+
+
 def share_of_copies(fingerprints: np.ndarray) -> np.ndarray:
     """For each layer, the share of units whose fingerprint equals another one's, to rounding."""
     mixed = np.einsum("luk,k", fingerprints, np.sqrt([2, 3, 5, 7])[: fingerprints.shape[2]])

@@ -124,6 +124,12 @@ PAIRS = [
     ),
     ("collapsed", lambda units: judged(then("softmax", units), label=None, loss=None), 1, 2),
     ("collapsed", transformer, mxinit.Normal(0.3), None),
+    (
+        "duplicate_units",
+        lambda low: judged(dense(3, 10), init=mxinit.Uniform.between(low, 0.1)),
+        0,
+        -0.1,
+    ),
     ("non_finite", with_variance, np.nan, 1),
     ("rate_too_high", sgd, 3, 0.01),
     ("rate_too_low", sgd, 1e-7, 0.003),
@@ -263,3 +269,16 @@ def test_a_scale_that_the_model_gives_to_scaled_data_is_not_blamed_on_the_data()
     net = chain(nn.HybridLambda(lambda F, x: x * 255), dense(2, 10))
     mxinit.initialize(net, mxinit.suggest(net, X), X, seed=0)
     assert diagnose(net, X).findings == ()
+
+
+def test_the_rate_of_a_schedule_is_checked():
+    def scheduled(rate):
+        schedule = mx.lr_scheduler.FactorScheduler(1000, base_lr=rate)
+        return judged(dense(2, 10), optimizer=mx.optimizer.SGD(lr_scheduler=schedule, momentum=0.9))
+
+    assert scheduled(3).findings[0].kind == "rate_too_high" and scheduled(0.01).findings == ()
+
+
+def test_units_that_follow_one_feature_are_no_fault_if_the_data_has_only_one():
+    line = np.linspace(-1, 1, 128).reshape(-1, 1)
+    assert judged(dense(2, 1, "tanh"), line, None, None).findings == ()

@@ -1,0 +1,46 @@
+"""The check that a layer's units say different things."""
+
+from __future__ import annotations
+
+import math
+
+from ..measure.record import Recording, outputs_of
+from ..measure.statistics import share_of_one_feature
+from ..measure.trace import ParamStats
+from ..model import Replica
+from ..model.batch import Batch
+from . import thresholds as limit
+from .findings import ERROR, WARNING, Finding
+from .signal import Route
+
+
+def one_feature(replica: Replica, batch: Batch, own_loss: bool, seen: Recording) -> Finding | None:
+    """Weights that lean one way, so that by the end all units follow a single feature.
+
+    That alone is no fault: the input may have just one, and a trained net may need no more.
+    """
+
+    def leans(param: ParamStats) -> bool:
+        by_chance = 6 / math.sqrt(replica.weights[param.name].size)
+        is_weight = replica.declared[param.name].role == "weight"
+        return is_weight and abs(param.mean) > max(limit.MOST_LEAN, by_chance) * param.std > 0
+
+    leaning = {param.layer: param for param in filter(leans, seen.trace.params)}
+    nodes = {name: node for node, name in seen.names.items()}
+    for route in (Route(names, seen.trace, True) for names in seen.trace.paths):
+        param = next((leaning[x.name] for x in route.hidden if x.name in leaning), None)
+        if not param or not route.body:
+            continue
+        end = nodes[route.body[-1].name]
+        values = outputs_of(replica, batch, own_loss, [end]).get(end)
+        share = 0 if values is None else share_of_one_feature(values, *seen.axes[end])
+        if share > limit.MOST_OF_ONE_FEATURE:
+            message = (
+                f"{param.path} has a mean of {param.mean:.2g} beside a std of {param.std:.2g}, so "
+                f"the units of {param.layer} all compute about the same sum. At {seen.names[end]}, "
+                f"one feature makes up {share:.2%} of their variation. Start from weights with "
+                "mean 0, such as Kaiming()."
+            )
+            severity = ERROR if share > limit.HOPELESS_ONE_FEATURE else WARNING
+            return Finding("duplicate_units", severity, param.layer or param.path, share, message)
+    return None
