@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import mxnet as mx
 
-from ..diagnosis.diagnose import NEEDS_A_LOSS, NEEDS_AN_OPTIMIZER, diagnose
+from ..diagnosis.diagnose import NEEDS_A_LOSS, NEEDS_A_TRIAL, NEEDS_AN_OPTIMIZER, diagnose
 from ..diagnosis.findings import OF_THE_START, Diagnosis
 from ..errors import MxinitError
 from ..initializers.config import load
@@ -79,6 +79,7 @@ def _diagnosis(task: Task) -> Diagnosis:
     hints = {
         NEEDS_A_LOSS: NEEDS_A_LOSS.replace("label= and loss=", "--label and --loss"),
         NEEDS_AN_OPTIMIZER: "the learning rate: run mxinit compare.",
+        NEEDS_A_TRIAL: NEEDS_A_TRIAL.replace("pass optimizer=", "run mxinit compare"),
     }
     return replace(found, skipped=tuple(hints.get(check, check) for check in found.skipped))
 

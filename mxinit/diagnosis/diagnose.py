@@ -32,7 +32,7 @@ from .wiring import mixed_samples, no_gradient, recurs_across_samples
 
 NEEDS_A_LOSS = "the labels, the starting loss and the last activation: pass label= and loss=."
 NEEDS_AN_OPTIMIZER = "the learning rate: pass optimizer=, and a loss."
-_NEEDS_A_TRIAL = "whether your optimizer gets past this start, as Adam may: pass optimizer=."
+NEEDS_A_TRIAL = "whether your optimizer gets past this start, as Adam may: pass optimizer=."
 _NEVER_LEARNED = " In short trials with this optimizer, the net learned nothing from its input."
 
 
@@ -95,7 +95,7 @@ class Examination:
         self._add(no_gradient(replica, batch, loss, seen))
         if not optimizer or not has_loss:
             self.skipped.append(NEEDS_AN_OPTIMIZER)
-            self.skipped += [_NEEDS_A_TRIAL] * self._doubts(*OF_THE_START)
+            self.skipped += [NEEDS_A_TRIAL] * self._doubts(*OF_THE_START)
         elif self._has("bad_label", "limited_output", "no_gradient"):
             self.skipped.append("the learning rate, as no rate mends the finding above.")
         else:
@@ -141,9 +141,8 @@ class Examination:
         self.skipped.append("the learning rate, as the start has to be mended first.")
 
     def _clear(self, kinds: Sequence[str], trial: Trial) -> None:
-        self._grade(
-            kinds, WARNING, f" Still, it learned in a short trial at a rate of {trial.rate:g}."
-        )
+        remark = f" Still, it learned in a short trial at a rate of {trial.rate:g}."
+        self._grade(kinds, WARNING, remark)
 
     def _grade(self, kinds: Sequence[str], severity: str, remark: str) -> None:
         self.found = [
