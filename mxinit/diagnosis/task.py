@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -35,8 +35,13 @@ class Task:
             n for n in graph.flow if n in bends and graph.downstream([n]).isdisjoint(bends)
         ]
         self.tail = Tail(replica, batch, loss, self.heads)
-        self.free_tail = lambda: Tail(replica, batch, loss, self.bends)
+        self._tail_from = partial(Tail, replica, batch, loss)
         self.layer = seen.names[self.heads[-1]]
+
+    @cached_property
+    def free(self) -> Tail:
+        """The loss as a function of the last activations' outputs, as if they could be anything."""
+        return self._tail_from(self.bends)
 
     @cached_property
     def constant(self) -> tuple[Values, float]:
@@ -141,17 +146,19 @@ def limited_output(task: Task) -> Finding | None:
     """A last activation that keeps the loss up, even if each sample chooses its output freely."""
     if not task.bends or task.batch.label is None:
         return None
-    start, constant = task.constant
-    reached = _floor(task.tail, task.tail.now, limit.MOST_FLOOR * constant)
-    if not 0 < limit.MOST_FLOOR * constant < reached:
+    (start, constant), node = task.constant, task.bends[-1]
+    is_rectifier = bool(node.curve and node.curve.is_rectifier)
+    share = (
+        limit.MOST_FLOOR_OF_A_CLIP if is_rectifier and _is_clipped(task.free) else limit.MOST_FLOOR
+    )
+    reached = _floor(task.tail, task.tail.now, share * constant)
+    if not 0 < share * constant < reached:
         return None
-    free = task.free_tail()
-    possible = max(_floor(free, free.now, 0), 0)
-    bar = possible + limit.MOST_FLOOR * (constant - possible)
+    possible = max(_floor(task.free, task.free.now, 0), 0)
+    bar = possible + share * (constant - possible)
     if not reached > bar > possible:
         return None
-    node = task.bends[-1]
-    if node.kind != "softmax" and not node.curve.is_rectifier:  # or it only began on a flat end
+    if node.kind != "softmax" and not is_rectifier:  # or it only began on a flat end
         reached = min(reached, _floor(task.tail, start, bar))
     message = (
         f"Behind {task.names[node]}, the loss cannot fall below {reached:.3g}; without it, it "
@@ -159,9 +166,16 @@ def limited_output(task: Task) -> Finding | None:
         "cross-entropy losses apply their own softmax or sigmoid."
     )
     # A rectifier that is off for some samples may come on again.
-    severity = ERROR if not (node.curve and node.curve.is_rectifier) else WARNING
+    severity = WARNING if is_rectifier else ERROR
     found = Finding("limited_output", severity, task.names[node], reached, message)
     return found if reached > bar else None
+
+
+def _is_clipped(free: Tail) -> bool:
+    """Whether the loss wants most outputs that are zero to be lower still, as with logits."""
+    slopes = free.slope(free.now)[1]
+    at_zero = np.concatenate([slopes[node][values == 0] for node, values in free.now.items()])
+    return bool(at_zero.size and np.mean(at_zero > 0) > 0.5)
 
 
 def _floor(tail: Tail, start: dict[Node, np.ndarray], enough: float) -> float:

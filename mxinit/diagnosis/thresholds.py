@@ -27,9 +27,10 @@ MOST_OFFSET = 10  # the features' means over their variation
 HIGH_LOSS, HOPELESS_LOSS = 4, 150
 FAR_LABELS = 40  # the distance from the output at which a bias no longer gets there
 MOST_FLOOR = 0.3  # the share of the possible drop in loss that the last activation may withhold
+MOST_FLOOR_OF_A_CLIP = 0.03  # the same, for a rectifier below which the loss would go on falling
 
 # The order along an axis of the data: in standard deviations above chance, and over the other's.
-CLEAR_ORDER, ORDER_RATIO = 10, 5
+CLEAR_ORDER, ORDER_RATIO = 10, 3
 
 WAKING_STEPS = 3
 TRIAL_STEPS, TRIALS = 20, 5

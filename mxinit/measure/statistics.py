@@ -152,6 +152,9 @@ def order_along(sequences: np.ndarray, axis: int) -> float:
     values = np.moveaxis(sequences[:128, :64, :16], axis, 0).astype(float)
     values -= values.mean(axis=0)
     values -= values.mean(axis=1, keepdims=True)
+    # Uncorrelated features of one size, so that a few large ones do not drown the rest.
+    whitened, sizes, _ = np.linalg.svd(values.reshape(-1, values.shape[2]), full_matrices=False)
+    values = (whitened * (sizes > 1e-6 * sizes[0])).reshape(*values.shape[:2], -1)
 
     def dependence(ordered: np.ndarray) -> float:
         return float(np.square(np.tensordot(ordered[:-1], ordered[1:], ([0, 1], [0, 1]))).sum())

@@ -12,7 +12,7 @@ from mxnet import gluon
 from mxnet.gluon import nn
 
 from benchmarks.workloads import WORKLOADS, data, on_digits
-from benchmarks.workloads.nets import Residual, Transformer, chain, dense
+from benchmarks.workloads.nets import Residual, Transformer, chain, dense, language_model
 from tests.helpers import same, weights
 
 X, Y = data.digits()[0][:128].reshape(128, 64), data.digits()[1][:128]
@@ -68,6 +68,11 @@ def per_position(pieces, loss=CE):
     return judged(chain(first, gluon.rnn.LSTM(16), nn.Dense(outputs, flatten=False)), *pieces, loss)
 
 
+def letters(function):
+    net = chain(language_model(gluon.rnn.GRU, 1), nn.HybridLambda(function))
+    return judged(net, *TEXT, init=mxinit.suggest(net[0], TEXT[0], label=TEXT[1], loss=CE))
+
+
 def subtraction(label):
     return judged(dense(1, 1), label=label, loss=lambda y, t: (y - t).square().mean())
 
@@ -82,6 +87,7 @@ PAIRS = [
     ("high_loss", lambda shift: judged(dense(1, 1), label=ONE + shift, loss=L2), 1e5, 0),
     ("limited_output", lambda f: judged(then(f)), lambda F, h: F.softmax(h), lambda F, h: h / 2),
     ("limited_output", lambda f: judged(then(f)), lambda F, h: F.relu(h), lambda F, h: h * 1),
+    ("limited_output", letters, lambda F, h: F.relu(h), lambda F, h: h * 1),
     (
         "limited_output",
         lambda loss: judged(then("sigmoid", 1), label=ODD, loss=loss),
