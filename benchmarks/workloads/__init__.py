@@ -13,6 +13,7 @@ from mxnet import gluon
 from mxnet.gluon import nn
 
 from . import data, more_nets, nets
+from . import unseen_nets as unseen
 from .nets import chain, conv, dense, normalized
 from .workload import (
     BATCH,
@@ -21,15 +22,6 @@ from .workload import (
     class_entropy,
     gaussian_entropy,
     squared_error,
-)
-
-SET_ASIDE_FROM_ALL = (
-    *("DenseNet", "MobileNet", "mixer", "dilated", "recommender", "highway"),
-    *("sets and graphs", "Elman"),
-)
-SET_ASIDE = (
-    *("U-Net", "VAE", "GRU", "pre-norm Transformer", "fine-tuning", "Module"),
-    *SET_ASIDE_FROM_ALL,
 )
 
 CLASSES = gluon.loss.SoftmaxCELoss(), class_entropy
@@ -171,3 +163,49 @@ WORKLOADS = {
     "Elman, ReLU": on_digits("Elman", partial(more_nets.elman, 2, "relu", False), "adam"),
     "Elman, both ways": on_digits("Elman", partial(more_nets.elman, 1, "tanh", True)),
 }
+
+# For each family: its data, its loss, its net, and that net's arguments under SGD and under Adam.
+_UNSEEN = {
+    "SqueezeNet": (data.digits, CLASSES, unseen.squeezenet, (2,), (3,)),
+    "maxout": (data.clusters, CLASSES, unseen.maxout, (3, 6), (7, 6)),
+    "Siamese": (
+        data.digit_pairs,
+        TAGS,
+        unseen.Siamese,
+        (unseen.dense_tower,),
+        (unseen.convolutional_tower,),
+    ),
+    "experts": (data.clusters, CLASSES, unseen.mixture, (1, 6), (2, 6)),
+    "deep and cross": (data.digits, CLASSES, unseen.deep_and_cross, (2, 10), (4, 10)),
+    "upscaling": (data.sharp_digits, VALUES, unseen.upscaler, (2, "tanh"), (4, "relu")),
+    "GroupNorm": (
+        data.digits,
+        CLASSES,
+        unseen.normalized_by_sample,
+        (3, nn.GroupNorm),
+        (5, nn.GroupNorm),
+    ),
+    "text convolutions": (data.real_text, TAGS, unseen.text_convolutions, (1,), (2,)),
+    "sine": (data.terrain, VALUES, unseen.sine_network, (2,), (4,)),
+    "convolutional-recurrent": (
+        data.digits,
+        CLASSES,
+        unseen.convolutions_then,
+        ("GRU",),
+        ("LSTM",),
+    ),
+    "N-BEATS": (data.waves, VALUES, unseen.Stacks, (2, 2), (3, 3)),
+    "localizer": (data.placed_digits, VALUES, unseen.localizer, (1,), (3,)),
+}
+WORKLOADS.update(
+    (f"{family}, {optimizer}", Workload(family, partial(make, *size), samples, *task, optimizer))
+    for family, (samples, task, make, *sizes) in _UNSEEN.items()
+    for optimizer, size in zip(("sgd", "adam"), sizes)
+)
+
+SET_ASIDE_FROM_ALL = tuple(_UNSEEN)
+SET_ASIDE = (
+    *("U-Net", "VAE", "GRU", "pre-norm Transformer", "fine-tuning", "Module", "DenseNet"),
+    *("MobileNet", "mixer", "dilated", "recommender", "highway", "sets and graphs", "Elman"),
+    *SET_ASIDE_FROM_ALL,
+)

@@ -1,5 +1,6 @@
 """Data that needs no download. Each function returns (inputs, labels), already shuffled."""
 
+import itertools
 import string
 from functools import cache
 from pathlib import Path
@@ -133,3 +134,45 @@ def point_clouds():
     classes = stream.randint(4, size=8000)
     points = stream.randn(8000, 12, 2) @ [1.5, 0.4j] * np.exp(1j * np.pi * classes[:, None] / 4)
     return shuffled(np.stack([points.real, points.imag], axis=2), classes)
+
+
+@cache
+def digit_pairs():
+    """Two digits, and whether they are the same one, as half of them are."""
+    (images, classes), stream = digits(), np.random.RandomState(0)
+    by_class = np.argsort(classes, kind="stable")
+    places = stream.randint(len(images) - 40, size=6000)
+    others = np.where(stream.rand(6000) < 0.5, places + stream.randint(1, 40, 6000), places[::-1])
+    left, right = by_class[places], by_class[others]
+    return shuffled(
+        np.hstack([images[left], images[right]]), (classes[left] == classes[right])[:, None]
+    )
+
+
+def sharp_digits():
+    return digits()[0], digits()[0]
+
+
+@cache
+def real_text():
+    """Pieces of text, half of them with their letters shuffled, and which are the real ones."""
+    pieces, stream = text()[0], np.random.RandomState(0)
+    is_real = stream.rand(len(pieces), 1) < 0.5
+    return shuffled(np.where(is_real, pieces, [stream.permutation(x) for x in pieces]), is_real)
+
+
+@cache
+def terrain():
+    """Points in the plane, and the height of a few waves there."""
+    points = np.random.RandomState(0).randn(6000, 2)
+    return shuffled(points, np.sin(points @ [[2, 1], [0.5, -1.5]] + [0, 1]).sum(axis=1)[:, None])
+
+
+@cache
+def placed_digits():
+    """A small digit somewhere on a noisy canvas, and where it is."""
+    stream = np.random.RandomState(0)
+    corners, canvases = stream.randint(9, size=(4000, 2)), 0.1 * stream.randn(4000, 1, 12, 12)
+    for canvas, (y, x), image in zip(canvases, corners, itertools.cycle(digits()[0])):
+        canvas[:, y : y + 4, x : x + 4] += image[:, ::2, ::2]
+    return shuffled(canvases, corners / 4 - 1)

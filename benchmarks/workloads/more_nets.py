@@ -1,4 +1,4 @@
-"""The nets of the families on which nothing was tuned, not even `diagnose`."""
+"""The nets of more families, on which only `diagnose` was tuned."""
 
 import mxinit  # noqa: F401  (before mxnet, for Python 3.12)
 

@@ -18,8 +18,12 @@ USUAL_RATES = {"sgd": 0.01, "adam": 0.001}
 BATCH = 32
 
 
+def average(labels):
+    return labels.mean(axis=(0, 2, 3) if labels.ndim == 4 else 0)  # a convolution has one bias
+
+
 def squared_error(labels, held_out):
-    return np.mean((held_out - labels.mean(axis=0)) ** 2) / 2
+    return np.mean((held_out - average(labels)) ** 2) / 2
 
 
 def class_entropy(labels, held_out):
@@ -28,8 +32,7 @@ def class_entropy(labels, held_out):
 
 
 def binary_entropy(labels, held_out):
-    shared = (0, 2, 3) if labels.ndim == 4 else 0  # a convolution's bias is for every pixel
-    chance = labels.mean(axis=shared).clip(1e-4, 1 - 1e-4)
+    chance = average(labels).clip(1e-4, 1 - 1e-4)
     return -np.mean(held_out * np.log(chance) + (1 - held_out) * np.log(1 - chance))
 
 
