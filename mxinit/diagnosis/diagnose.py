@@ -25,7 +25,7 @@ from .findings import ERROR, OF_THE_START, WARNING, Diagnosis, Finding, ranked
 from .rate import learning_rate, rate_beside
 from .signal import along_main_paths
 from .task import Task, bad_label, high_loss, limited_output
-from .trials import BatchTrials, as_optimizer, is_wild
+from .trials import BatchTrials, as_optimizer
 from .units import one_feature
 from .values import non_finite, unscaled_input
 from .wiring import mixed_samples, no_gradient, recurs_across_samples
@@ -132,7 +132,7 @@ class Examination:
         given, working = trials.given, None if is_past_help else trials.at_a_fitting_rate()
         if working:
             self._clear(OF_THE_START, working)
-            if not trials.learns(given) and (is_wild(given) or working.rate > given.rate):
+            if working is not given and not trials.learns(given):
                 self._add(rate_beside(working, trials, self.trace.layers[-1].name))
             return
         # The trials say little if they go into bringing down a high loss, or have little to gain.

@@ -7,7 +7,7 @@ import math
 from ..measure.trials import Trial, notches
 from . import thresholds as limit
 from .findings import ERROR, WARNING, Finding
-from .trials import BatchTrials, has_spiked, is_wild
+from .trials import BatchTrials, is_wild
 
 
 def learning_rate(trials: BatchTrials, layer: str) -> Finding | None:
@@ -16,7 +16,7 @@ def learning_rate(trials: BatchTrials, layer: str) -> Finding | None:
     if trials.learns(given):
         return None
     drop = (given.losses[0] - given.score()) / (abs(given.losses[0]) or 1)
-    is_high = is_wild(given) or drop > 0.25
+    is_high = is_wild(given, 0.25) or drop > 0.25
     way = -1 if is_high else 1
     # A small step lowers the loss in proportion to the rate, which says how far to go.
     jump = 2 if is_high else min(max(round(2 * math.log10(0.3 / max(drop, 1e-7))), 2), 10)
@@ -39,11 +39,12 @@ def rate_beside(working: Trial, trials: BatchTrials, layer: str) -> Finding | No
     given, first = trials.given, trials.given.losses[0]
     remedy = f"At {working.rate:g} it falls to {working.score():.3g}: use about that rate."
     if working.rate < given.rate:
+        is_fatal = is_wild(given) and not trials.learns_in_time(given)  # a run can outlive a spike
         message = (
             f"At a rate of {given.rate:g}, the loss goes from {first:.3g} to "
             f"{given.losses[-1]:.3g} in {len(given.losses)} steps. {remedy}"
         )
-        severity = ERROR if given.diverges or has_spiked(given) else WARNING
+        severity = ERROR if is_fatal else WARNING
         return Finding("rate_too_high", severity, layer, working.rate, message)
     factor = working.rate / (given.rate or 1e-30)
     if factor < limit.RATE_TOO_LOW or trials.is_warming_up:

@@ -33,7 +33,7 @@ MOST_FLOOR_OF_A_CLIP = 0.03  # the same, for a rectifier below which the loss wo
 CLEAR_ORDER, ORDER_RATIO = 10, 3
 
 WAKING_STEPS = 3
-TRIAL_STEPS, TRIALS = 20, 5
+TRIAL_STEPS, MOST_TRIAL_STEPS = 20, 100  # at a time, and in all
 LEAST_PROGRESS = 0.05  # the share by which a trial has to beat the start and a constant output
 LEAST_USE_OF_THE_INPUT = 0.03  # the share by which the loss rises with other samples' outputs
 RATE_TOO_LOW, RATE_FAR_TOO_LOW = 100, 1000  # the factor up to a rate that works

@@ -38,10 +38,23 @@ def test_a_weak_start_is_an_error_only_if_it_stops_this_optimizer(name, init, op
     assert left < 0.9 if result.ok else left > 0.98
 
 
-def test_learning_how_frequent_each_letter_is_does_not_clear_a_dead_net():
-    dead = mxinit.Scheme([mxinit.Rule(mxinit.Constant(-3), role="bias")], mxinit.Uniform())
-    result, left = diagnosed_and_trained(WORKLOADS["GRU, 3 layers"], dead, 0.01)
+@pytest.mark.parametrize(
+    "init",
+    [
+        mxinit.Scheme([mxinit.Rule(mxinit.Constant(-3), role="bias")], mxinit.Uniform()),
+        mxinit.Normal(1),
+    ],
+    ids=["how frequent each letter is", "one batch by heart"],
+)
+def test_a_start_is_not_cleared_by_learning(init):
+    result, left = diagnosed_and_trained(WORKLOADS["GRU, 3 layers"], init, 0.01)
     assert left > 0.98 and not result.ok
+
+
+def test_a_spike_that_the_run_outlives_is_a_warning():
+    work = WORKLOADS["DenseNet, BatchNorm"]
+    result, left = diagnosed_and_trained(work, mxinit.Uniform.between(0, 0.1), 0.01)
+    assert left < 0.3 and result.ok and result.findings[0].kind == "rate_too_high"
 
 
 def test_a_diagnosis_takes_no_more_than_100_steps():
