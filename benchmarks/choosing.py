@@ -89,8 +89,11 @@ def main():
         print(f"\n{label}: {diverged.sum():.0f} of {len(group)} diverge")
         for pick, column in zip(picks, scores):
             print(f"  {pick}: mean {column.mean():.2f}, worst {column.min():.2f}")
-    for name in outcomes.groups(names).get("set aside", ()):  # one by one, on a quiet machine
-        print(f"  time, {name}: {np.median([slowdown(name) for _ in range(3)]):.2f}", flush=True)
+    aside = outcomes.groups(names).get("set aside", ())
+    times = {name: slowdown(name) for name in aside}  # one by one
+    if times:
+        print(tabulate(times.items(), ["Workload", "Time"], "github", floatfmt=".2f"))
+        print(f"time: median {np.median(list(times.values())):.2f}, most {max(times.values()):.2f}")
 
 
 if __name__ == "__main__":
