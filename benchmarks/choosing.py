@@ -64,9 +64,10 @@ def range_test(name):
 
 def judge(name):
     starts = [suggestion(name), *rivals(name).values()]
-    best = min(min(grid(name, start).values()) for start in starts)
+    losses = {(start, rate): x for start in starts for rate, x in grid(name, start).items()}
+    best = min(losses.values())
     winner, config, rate = saved(["compare", name, starts[0]], lambda: choice(name))
-    picks = [(XAVIER, USUAL_RATES[WORKLOADS[name].optimizer])]
+    picks = [min(losses, key=losses.get), (XAVIER, USUAL_RATES[WORKLOADS[name].optimizer])]
     picks += [(XAVIER, found) for found in saved(["range test", name], lambda: range_test(name))]
     scores = [
         share(name, outcome(name, *pick, NEW_SEED)[0], best) for pick in [(config, rate), *picks]
@@ -81,9 +82,10 @@ def judge(name):
 def main():
     names = outcomes.chosen_workloads(__doc__)
     rows = dict(zip(names, outcomes.on_each_core(judge, names)))
-    picks = ["compare", "Xavier, usual rate", "range test, steepest", "range test, minimum / 10"]
+    picks = ["compare", "the grid's best", "Xavier, usual rate"]
+    picks += ["range test, steepest", "range test, minimum / 10"]
     header = ["Workload", "Start", "Rate", *picks, "Diverges"]
-    print(tabulate(rows.values(), header, "github", floatfmt=["", "", "g", *[".2f"] * 6]))
+    print(tabulate(rows.values(), header, "github", floatfmt=["", "", "g", *[".2f"] * 7]))
     for label, group in outcomes.groups(names).items():
         *scores, diverged = np.array([rows[name][3:] for name in group], float).T
         print(f"\n{label}: {diverged.sum():.0f} of {len(group)} diverge")

@@ -10,7 +10,7 @@ from ..measure.trials import Trial, notches
 # The first two rounds' shares of the budget, and the third's of what is left for the last two.
 _SHARES = (0.24, 0.36, 0.55)
 _RATES_PER_START, _STARTS_IN_ROUND_TWO, _PAIRS_IN_ROUND_THREE = 3.6, 3, 3
-_TIE = 0.02  # of the drop in loss
+_TIE, _EDGE = 0.02, 0.05  # shares of the drop in loss: a tie, and the handicap of a risky rate
 
 # Runs a trial until it has had a number of steps. Returns whether the budget allowed that.
 Advance = Callable[[Trial, int], bool]
@@ -102,11 +102,21 @@ class Race:
         Among those as good as the best, the first start comes first, and then the lower rate.
         """
         ranked = [t for t in self.trials.values() if t.losses and t.score(steps) < math.inf]
-        ranked.sort(key=lambda trial: trial.score(steps))
         if not ranked:
             return []
-        best = ranked[0].score(steps)
-        drop = min(trial.losses[0] for trial in ranked) - best
-        tied = [trial for trial in ranked if trial.score(steps) <= best + _TIE * max(drop, 0)]
+        drop = max(min(t.losses[0] for t in ranked) - min(t.score(steps) for t in ranked), 0)
+        scores = {t: t.score(steps) + _EDGE * drop * self._is_on_the_edge(t) for t in ranked}
+        ranked.sort(key=scores.__getitem__)
+        tied = [trial for trial in ranked if scores[trial] <= scores[ranked[0]] + _TIE * drop]
         winner = min(tied, key=lambda trial: (trial.name != self._names[0], trial.rate))
         return [winner, *(trial for trial in ranked if trial is not winner)]
+
+    def _is_on_the_edge(self, trial: Trial) -> bool:
+        """Whether the next rate up has exploded. With other draws, this one may explode too."""
+        return any(
+            name == trial.name
+            and 1 < rate / trial.rate < 3.5
+            and other.losses
+            and other.has_exploded
+            for (name, rate), other in self.trials.items()
+        )

@@ -88,6 +88,15 @@ def test_diverging_and_failing_candidates_are_rows():
     assert rates.get_xscale() == "log" and len(curves.get_legend().texts) == 2
 
 
+def test_a_rate_that_explodes_with_some_draws_loses_to_one_almost_as_good():
+    work = WORKLOADS["localizer, sgd"]
+    settings = {"loss": work.loss, "optimizer_params": {"momentum": 0.9}}
+    best = compare(work.make(), work.batches(), **settings).best
+    for seed in range(5, 9):
+        loss = work.train(work.started(best.init, seed), best.rate, 150, seed)[0]
+        assert loss < work.constant_loss() / 5
+
+
 def test_a_tie_goes_to_suggest():
     inits = {"twin": mxinit.Xavier(), "suggest": mxinit.Xavier()}
     result = compare(dense(1, 10), PAIRS, loss=CE, inits=inits, rates=[0.1], steps=40)
