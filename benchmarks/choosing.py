@@ -15,7 +15,7 @@ from tabulate import tabulate
 
 from benchmarks import outcomes
 from benchmarks.outcomes import STEPS, grid, outcome, rivals, saved, share, suggestion
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import SET_ASIDE_FIRST, WORKLOADS
 from benchmarks.workloads.workload import OPTIMIZERS, USUAL_RATES
 
 BUDGET, NEW_SEED = 1500, 1
@@ -86,13 +86,15 @@ def main():
     picks += ["range test, steepest", "range test, minimum / 10"]
     header = ["Workload", "Start", "Rate", *picks, "Diverges"]
     print(tabulate(rows.values(), header, "github", floatfmt=["", "", "g", *[".2f"] * 7]))
-    for label, group in outcomes.groups(names).items():
+    groups = outcomes.groups(names)
+    if first := outcomes.groups(names, SET_ASIDE_FIRST).get("set aside"):
+        groups["set aside before compare was written"] = first
+    for label, group in groups.items():
         *scores, diverged = np.array([rows[name][3:] for name in group], float).T
         print(f"\n{label}: {diverged.sum():.0f} of {len(group)} diverge")
         for pick, column in zip(picks, scores):
             print(f"  {pick}: mean {column.mean():.2f}, worst {column.min():.2f}")
-    aside = outcomes.groups(names).get("set aside", ())
-    times = {name: slowdown(name) for name in aside}  # one by one
+    times = {name: slowdown(name) for name in groups.get("set aside", ())}  # one by one
     if times:
         print(tabulate(times.items(), ["Workload", "Time"], "github", floatfmt=".2f"))
         print(f"time: median {np.median(list(times.values())):.2f}, most {max(times.values()):.2f}")

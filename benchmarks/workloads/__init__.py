@@ -204,8 +204,9 @@ WORKLOADS.update(
 )
 
 SET_ASIDE_FROM_ALL = tuple(_UNSEEN)
+SET_ASIDE_FIRST = ("U-Net", "VAE", "GRU", "pre-norm Transformer", "fine-tuning", "Module")
 SET_ASIDE = (
-    *("U-Net", "VAE", "GRU", "pre-norm Transformer", "fine-tuning", "Module", "DenseNet"),
-    *("MobileNet", "mixer", "dilated", "recommender", "highway", "sets and graphs", "Elman"),
-    *SET_ASIDE_FROM_ALL,
+    *SET_ASIDE_FIRST,
+    *("DenseNet", "MobileNet", "mixer", "dilated", "recommender", "highway", "sets and graphs"),
+    *("Elman", *SET_ASIDE_FROM_ALL),
 )

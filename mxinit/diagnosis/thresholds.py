@@ -1,4 +1,4 @@
-"""Every number that a verdict depends on. They were chosen on the tuning workloads alone."""
+"""Every number that a verdict depends on. None was chosen on the workloads set aside."""
 
 # The signal is the std across samples. "At the end" is just before the last weighted layer.
 LEAST_SIGNAL, HOPELESS_SIGNAL = 0.003, 1e-4  # from a warning, and from an error
