@@ -14,6 +14,7 @@ from mxnet.gluon import nn
 
 from . import data, more_nets, nets
 from . import unseen_nets as unseen
+from . import varied_nets as varied
 from .nets import chain, conv, dense, normalized
 from .workload import (
     BATCH,
@@ -27,6 +28,7 @@ from .workload import (
 CLASSES = gluon.loss.SoftmaxCELoss(), class_entropy
 TAGS = gluon.loss.SigmoidBCELoss(), binary_entropy
 VALUES = gluon.loss.L2Loss(), squared_error
+OWN = None, gaussian_entropy
 FAN_OUT, SMALL = mxinit.Kaiming(factor_type="out"), mxinit.Normal(0.02)
 
 
@@ -121,7 +123,7 @@ WORKLOADS = {
     "impedance, SGD": Workload("regression", partial(dense, 2, 1), data.impedance, *VALUES),
     "rare tags": Workload("rare positives", partial(dense, 3, 20), data.rare_tags, *TAGS, "adam"),
     "raw pixels": Workload("raw pixels", partial(dense, 3, 10), data.raw_digits, *CLASSES),
-    "forecaster": Workload("own loss", nets.Forecaster, data.waves, None, gaussian_entropy, "adam"),
+    "forecaster": Workload("own loss", nets.Forecaster, data.waves, *OWN, "adam"),
     "U-Net, segmenting": Workload("U-Net", partial(nets.UNet, False), data.ink, *TAGS),
     "U-Net, denoising": Workload(
         "U-Net", partial(nets.UNet, True), data.photo_patches, *VALUES, "adam", FAN_OUT
@@ -165,41 +167,67 @@ WORKLOADS = {
 }
 
 # For each family: its data, its loss, its net, and that net's arguments under SGD and under Adam.
-_UNSEEN = {
-    "SqueezeNet": (data.digits, CLASSES, unseen.squeezenet, (2,), (3,)),
-    "maxout": (data.clusters, CLASSES, unseen.maxout, (3, 6), (7, 6)),
+_VARIED = {
+    "SqueezeNet": (data.digits, CLASSES, varied.squeezenet, (2,), (3,)),
+    "maxout": (data.clusters, CLASSES, varied.maxout, (3, 6), (7, 6)),
     "Siamese": (
         data.digit_pairs,
         TAGS,
-        unseen.Siamese,
-        (unseen.dense_tower,),
-        (unseen.convolutional_tower,),
+        varied.Siamese,
+        (varied.dense_tower,),
+        (varied.convolutional_tower,),
     ),
-    "experts": (data.clusters, CLASSES, unseen.mixture, (1, 6), (2, 6)),
-    "deep and cross": (data.digits, CLASSES, unseen.deep_and_cross, (2, 10), (4, 10)),
-    "upscaling": (data.sharp_digits, VALUES, unseen.upscaler, (2, "tanh"), (4, "relu")),
+    "experts": (data.clusters, CLASSES, varied.mixture, (1, 6), (2, 6)),
+    "deep and cross": (data.digits, CLASSES, varied.deep_and_cross, (2, 10), (4, 10)),
+    "upscaling": (data.sharp_digits, VALUES, varied.upscaler, (2, "tanh"), (4, "relu")),
     "GroupNorm": (
         data.digits,
         CLASSES,
-        unseen.normalized_by_sample,
+        varied.normalized_by_sample,
         (3, nn.GroupNorm),
         (5, nn.GroupNorm),
     ),
-    "text convolutions": (data.real_text, TAGS, unseen.text_convolutions, (1,), (2,)),
-    "sine": (data.terrain, VALUES, unseen.sine_network, (2,), (4,)),
+    "text convolutions": (data.real_text, TAGS, varied.text_convolutions, (1,), (2,)),
+    "sine": (data.terrain, VALUES, varied.sine_network, (2,), (4,)),
     "convolutional-recurrent": (
         data.digits,
         CLASSES,
-        unseen.convolutions_then,
+        varied.convolutions_then,
         ("GRU",),
         ("LSTM",),
     ),
-    "N-BEATS": (data.waves, VALUES, unseen.Stacks, (2, 2), (3, 3)),
-    "localizer": (data.placed_digits, VALUES, unseen.localizer, (1,), (3,)),
+    "N-BEATS": (data.waves, VALUES, varied.Stacks, (2, 2), (3, 3)),
+    "localizer": (data.placed_digits, VALUES, varied.localizer, (1,), (3,)),
+}
+_UNSEEN = {
+    "ShuffleNet": (data.digits, CLASSES, unseen.shufflenet, (1,), (3,)),
+    "ConvNeXt": (data.digits, CLASSES, unseen.convnext, (2,), (3,)),
+    "gated linear units": (data.clusters, CLASSES, unseen.gated_linear_units, (2,), (5,)),
+    "attention pooling": (data.point_clouds, CLASSES, unseen.attention_pooling, (2,), (3,)),
+    "encoder-decoder": (
+        data.centred_waves,
+        VALUES,
+        unseen.encoder_and_decoder,
+        ("GRU",),
+        ("LSTM",),
+    ),
+    "bag of words": (data.topics, CLASSES, unseen.bag_of_words, (1,), (3,)),
+    "mixture density": (data.two_branches, OWN, unseen.MixtureDensity, (2, "tanh"), (3, "relu")),
+    "FiLM": (data.clusters, CLASSES, unseen.Modulated, (2,), (4,)),
+    "neural ODE": (data.clusters, CLASSES, unseen.Flow, (4, "tanh"), (6, "relu")),
+    "capsules": (data.digits, CLASSES, unseen.capsules, (1,), (2,)),
+    "cosine": (data.digits, CLASSES, unseen.cosine_classifier, (2,), (4,)),
+    "grid detector": (data.marked_cells, TAGS, unseen.grid_detector, (1,), (3,)),
+    "deconvolutions": (data.sharp_digits, VALUES, unseen.deconvolutions, (True,), (False,)),
+    "InstanceNorm": (data.ink, TAGS, unseen.instance_norm, (2,), (3,)),
+    "FractalNet": (data.digits, CLASSES, unseen.fractalnet, (2,), (3,)),
+    "bilinear pooling": (data.digits, CLASSES, unseen.bilinear_pooling, (1,), (2,)),
+    "quasi-recurrent": (data.digits, CLASSES, unseen.quasi_recurrent, (1,), (2,)),
+    "additive": (data.summed_curves, VALUES, unseen.additive_model, (2,), (3,)),
 }
 WORKLOADS.update(
     (f"{family}, {optimizer}", Workload(family, partial(make, *size), samples, *task, optimizer))
-    for family, (samples, task, make, *sizes) in _UNSEEN.items()
+    for family, (samples, task, make, *sizes) in {**_VARIED, **_UNSEEN}.items()
     for optimizer, size in zip(("sgd", "adam"), sizes)
 )
 
@@ -208,5 +236,5 @@ SET_ASIDE_FIRST = ("U-Net", "VAE", "GRU", "pre-norm Transformer", "fine-tuning",
 SET_ASIDE = (
     *SET_ASIDE_FIRST,
     *("DenseNet", "MobileNet", "mixer", "dilated", "recommender", "highway", "sets and graphs"),
-    *("Elman", *SET_ASIDE_FROM_ALL),
+    *("Elman", *_VARIED, *_UNSEEN),
 )

@@ -176,3 +176,37 @@ def placed_digits():
     for canvas, (y, x), image in zip(canvases, corners, itertools.cycle(digits()[0])):
         canvas[:, y : y + 4, x : x + 4] += image[:, ::2, ::2]
     return shuffled(canvases, corners / 4 - 1)
+
+
+def marked_cells():
+    """The same canvases, and in which cell of a 3 by 3 grid the digit lies."""
+    canvases, places = placed_digits()
+    cells = np.round((places + 1) * 4) // 3 @ [3, 1]
+    return canvases, np.eye(9, dtype="float32")[cells.astype(int)].reshape(-1, 1, 3, 3)
+
+
+def centred_waves():
+    return waves()[0], waves()[1] - 5
+
+
+@cache
+def topics():
+    """Sixteen words out of 100, and which of five topics they were drawn from."""
+    stream = np.random.RandomState(0)
+    chances, classes = stream.dirichlet(np.ones(100), 5), stream.randint(5, size=6000)
+    return shuffled(np.array([stream.choice(100, 16, p=chances[c]) for c in classes]), classes)
+
+
+@cache
+def two_branches():
+    """A value that follows one of two curves, by chance."""
+    stream = np.random.RandomState(0)
+    x, side = stream.randn(6000, 2), stream.choice([-0.7, 0.7], (6000, 1))
+    return shuffled(x, np.sin(1.5 * x[:, :1]) + side * x[:, 1:] + 0.15 * stream.randn(6000, 1))
+
+
+@cache
+def summed_curves():
+    """Two features, and the sum of a curve in each."""
+    x = np.random.RandomState(0).randn(6000, 2)
+    return shuffled(x, np.sin(2 * x[:, :1]) + np.abs(x[:, 1:]))

@@ -1,4 +1,4 @@
-"""The nets of more families, on which only `diagnose` was tuned."""
+"""The nets of group C, on which only `diagnose` was tuned."""
 
 import mxinit  # noqa: F401  (before mxnet, for Python 3.12)
 

@@ -1,138 +1,198 @@
-"""The nets of the families on which nothing was tuned, not even `diagnose`."""
+"""The nets of group E, on which nothing was tuned, not even `diagnose`."""
 
 import mxinit  # noqa: F401  (before mxnet, for Python 3.12)
 
 from mxnet import gluon
 from mxnet.gluon import nn
-from mxnet.gluon.contrib.nn import HybridConcurrent
 
-from .more_nets import apply
-from .nets import chain, conv, dense
-
-
-def side_by_side(*branches):
-    return chain(*branches, kind=lambda: HybridConcurrent(1))
+from .more_nets import apply, per_position
+from .nets import Residual, chain, conv, dense, normalized
+from .varied_nets import side_by_side
 
 
-def squeezenet(depth):
-    def fire():
-        return chain(
-            nn.Conv2D(6, 1, activation="relu"),
-            side_by_side(nn.Conv2D(8, 1, activation="relu"), conv()),
-        )
-
-    fires = (fire() for _ in range(depth))
-    return chain(
-        conv(16), nn.MaxPool2D(), *fires, nn.Conv2D(10, 1), nn.GlobalAvgPool2D(), nn.Flatten()
-    )
+def swapped(first, second):
+    return apply(lambda F, x: F.swapaxes(x, first, second))
 
 
-def maxout(depth, outputs):
+def reshaped(*shape):
+    return apply(lambda F, x: F.reshape(x, shape))
+
+
+def shufflenet(depth):
+    def unit():
+        shuffle = reshaped(0, -4, 2, -1, -2), swapped(1, 2), reshaped(0, -3, -2)
+        grouped = normalized(nn.Conv2D(16, 1, groups=2))
+        rest = conv(16, None, groups=16), nn.BatchNorm(), nn.Conv2D(16, 1, groups=2)
+        return chain(chain(grouped, *shuffle, *rest, kind=Residual), nn.Activation("relu"))
+
+    return chain(conv(16, strides=2), *(unit() for _ in range(depth)), nn.Dense(10))
+
+
+def convnext(depth):
+    def block():
+        wide = nn.Conv2D(32, 1), nn.GELU(), nn.Conv2D(16, 1)
+        return chain(conv(16, None, groups=16), nn.LayerNorm(1), *wide, kind=Residual)
+
+    return chain(nn.Conv2D(16, 2, 2), *(block() for _ in range(depth)), nn.Dense(10))
+
+
+def gated_linear_units(depth):
+    def gate(F, x):
+        value, opening = F.split(x, 2, axis=1)
+        return value * F.sigmoid(opening)
+
+    return chain(*(chain(nn.Dense(96), apply(gate)) for _ in range(depth)), nn.Dense(6))
+
+
+class AttentionPool(nn.HybridBlock):
+    def __init__(self):
+        super().__init__()
+        self.score = chain(per_position(16, "tanh"), per_position(1))
+
+    def hybrid_forward(self, F, x):
+        return F.sum(F.broadcast_mul(x, F.softmax(self.score(x), axis=1)), axis=1)
+
+
+def attention_pooling(depth):
+    return chain(*(per_position(24, "relu") for _ in range(depth)), AttentionPool(), nn.Dense(4))
+
+
+def encoder_and_decoder(recurrent):
+    """The encoder's last state is the decoder's input at each of four steps."""
+    encoder, decoder = (getattr(gluon.rnn, recurrent)(24, layout="NTC") for _ in range(2))
+    past = apply(lambda F, x: F.reshape(x - 5, (0, 6, 4)))
+    state = apply(lambda F, x: F.repeat(F.slice_axis(x, axis=1, begin=-1, end=None), 4, axis=1))
+    return chain(past, encoder, state, decoder, per_position(1), nn.Flatten())
+
+
+def bag_of_words(depth):
+    average = apply(lambda F, x: F.mean(x, axis=1))
+    return chain(nn.Embedding(100, 16), average, *dense(depth, 5, width=32))
+
+
+class MixtureDensity(nn.HybridBlock):
+    """Returns its own loss: the negative log-likelihood of three Gaussians, less its constant."""
+
+    def __init__(self, depth, activation):
+        super().__init__()
+        self.body = dense(depth, 9, activation, 32)
+
+    def hybrid_forward(self, F, x, target):
+        logits, means, log_spreads = F.split(self.body(x), 3, axis=1)
+        distances = F.broadcast_sub(means, target) * F.exp(-log_spreads)
+        parts = F.log_softmax(logits) - distances**2 / 2 - log_spreads
+        return F.max(F.log_softmax(parts), axis=1) - F.max(parts, axis=1)
+
+
+class Modulated(nn.HybridBlock):
+    """As in FiLM, half of the features scale and shift what each layer makes of the others."""
+
+    def __init__(self, depth, width=32):
+        super().__init__()
+        self.layers = chain(*(nn.Dense(width) for _ in range(depth)))
+        self.controls = chain(*(nn.Dense(2 * width) for _ in range(depth)))
+        self.last = nn.Dense(6)
+
+    def hybrid_forward(self, F, features):
+        x, condition = F.split(features, 2, axis=1)
+        for layer, control in zip(self.layers, self.controls):
+            scale, shift = F.split(control(condition), 2, axis=1)
+            x = F.relu((1 + scale) * layer(x) + shift)
+        return self.last(x)
+
+
+class Flow(nn.HybridBlock):
+    """Euler steps along one field, as in a neural ODE."""
+
+    def __init__(self, steps, activation, width=24):
+        super().__init__()
+        self.first, self.last, self.steps = nn.Dense(width), nn.Dense(6), steps
+        self.field = dense(1, width, activation, 48)
+
+    def hybrid_forward(self, F, x):
+        x = self.first(x)
+        for _ in range(self.steps):
+            x = x + 0.5 * self.field(x)
+        return self.last(x)
+
+
+def capsules(depth):
+    def squash(F, x):
+        length = F.sum(x**2, axis=2, keepdims=True)
+        return F.broadcast_mul(x, F.sqrt(length + 1e-8) / (1 + length))
+
+    layers = (chain(nn.Dense(48), reshaped(0, 12, 4), apply(squash)) for _ in range(depth))
+    return chain(conv(strides=2), *layers, nn.Dense(10))
+
+
+def cosine_classifier(depth):
+    unit = apply(lambda F, x: 8 * F.L2Normalization(x))
+    return chain(*dense(depth, 24), unit, nn.Dense(10, use_bias=False))
+
+
+def grid_detector(depth):
+    def layer(strides):
+        return chain(conv(8, None, strides=strides), nn.LeakyReLU(0.1))
+
+    return chain(layer(2), layer(2), *(layer(1) for _ in range(depth)), nn.Conv2D(1, 1))
+
+
+def deconvolutions(norm):
+    def up(channels):
+        return nn.Conv2DTranspose(channels, 2, 2)
+
+    middle = normalized(up(8)) if norm else chain(up(8), nn.ELU())
+    code = nn.Dense(12), nn.Dense(64, "relu"), reshaped(0, 16, 2, 2)
+    return chain(conv(strides=2), *code, middle, up(8), nn.ELU(), nn.Conv2D(1, 1))
+
+
+def instance_norm(depth):
     def layer():
-        return chain(nn.Dense(64), apply(lambda F, x: F.max(F.reshape(x, (0, 32, 2)), axis=2)))
+        return chain(conv(6, None), nn.InstanceNorm(scale=True), nn.Activation("relu"))
 
-    return chain(*(layer() for _ in range(depth)), nn.Dense(outputs))
+    return chain(*(layer() for _ in range(depth)), conv(1, None))
 
 
-class Siamese(nn.HybridBlock):
-    """One tower reads both images of a pair."""
+def fractal(order):
+    """The mean of one layer and of two smaller fractals in a row."""
+    if not order:
+        return nn.Dense(32, "relu")
+    paths = side_by_side(fractal(0), chain(fractal(order - 1), fractal(order - 1)))
+    return chain(paths, apply(lambda F, x: F.mean(F.reshape(x, (0, 2, -1)), axis=1)))
 
-    def __init__(self, tower):
+
+def fractalnet(order):
+    return chain(fractal(order), nn.Dense(10))
+
+
+def bilinear_pooling(depth):
+    pairs = apply(lambda F, x: F.batch_dot(x, x, transpose_b=True) / 16)
+    layers = (conv(12) for _ in range(depth))
+    return chain(conv(12, strides=2), *layers, reshaped(0, 0, -1), pairs, nn.Dense(10))
+
+
+class QuasiRecurrent(nn.HybridBlock):
+    """A convolution gives the gates of eight steps, and only their blending runs in time."""
+
+    def __init__(self, width=24):
         super().__init__()
-        self.tower, self.score = tower(), nn.Dense(1)
-
-    def hybrid_forward(self, F, pairs):
-        left, right = F.split(pairs, 2, axis=1)
-        return self.score(F.abs(self.tower(left) - self.tower(right)))
-
-
-def dense_tower():
-    return dense(2, 16)
-
-
-def convolutional_tower():
-    return chain(conv(), nn.MaxPool2D(), nn.Dense(24, "tanh"))
-
-
-class Experts(nn.HybridBlock):
-    def __init__(self, depth, count=3, width=24):
-        super().__init__()
-        self.gate, self.count = nn.Dense(count), count
-        self.experts = side_by_side(*(dense(depth, width, width=width) for _ in range(count)))
+        self.gates = nn.Conv1D(2 * width, 3, padding=1)
 
     def hybrid_forward(self, F, x):
-        answers = F.reshape(self.experts(x), (0, self.count, -1))
-        return F.sum(F.broadcast_mul(answers, F.expand_dims(F.softmax(self.gate(x)), 2)), axis=1)
+        news, gates = F.split(self.gates(x), 2, axis=1)
+        steps = zip(F.split(F.tanh(news), 8, axis=2), F.split(F.sigmoid(gates), 8, axis=2))
+        states = [0]
+        for new, keep in steps:
+            states.append(keep * states[-1] + (1 - keep) * new)
+        return F.concat(*states[1:], dim=2)
 
 
-def mixture(depth, outputs):
-    return chain(Experts(depth), nn.Activation("relu"), nn.Dense(outputs))
+def quasi_recurrent(depth):
+    return chain(reshaped(0, 8, 8), *(QuasiRecurrent() for _ in range(depth)), nn.Dense(10))
 
 
-class Cross(nn.HybridBlock):
-    """Each layer multiplies by the first one's output once more."""
-
-    def __init__(self, depth, width=24):
-        super().__init__()
-        self.first, self.layers = nn.Dense(width), chain(*(nn.Dense(width) for _ in range(depth)))
-
-    def hybrid_forward(self, F, x):
-        x = start = self.first(x)
-        for layer in self.layers:
-            x = x + start * layer(x)
-        return x
-
-
-def deep_and_cross(depth, outputs):
-    return chain(side_by_side(Cross(depth), dense(1, 16)), nn.Dense(outputs))
-
-
-def upscaler(depth, activation):
-    layers = (conv(12, activation) for _ in range(depth))
-    return chain(nn.AvgPool2D(), *layers, conv(4, None), apply(lambda F, x: F.depth_to_space(x, 2)))
-
-
-def normalized_by_sample(depth, norm):
-    layers = (chain(conv(8, None), norm(), nn.Activation("relu")) for _ in range(depth))
-    return chain(conv(), nn.MaxPool2D(), *layers, nn.Dense(10))
-
-
-def text_convolutions(depth):
-    def branch(width):
-        layers = (nn.Conv1D(16, width, activation="relu") for _ in range(depth))
-        return chain(*layers, nn.GlobalMaxPool1D())
-
-    turned = apply(lambda F, x: F.swapaxes(x, 1, 2))
-    return chain(nn.Embedding(27, 12), turned, side_by_side(branch(2), branch(3)), nn.Dense(1))
-
-
-def sine_network(depth):
-    return chain(*(chain(nn.Dense(48), apply("sin")) for _ in range(depth)), nn.Dense(1))
-
-
-def convolutions_then(recurrent):
-    """Reads the columns of a digit's feature map."""
-    columns = apply(lambda F, x: F.swapaxes(F.reshape(x, (0, -3, 0)), 1, 2))
-    layer = getattr(gluon.rnn, recurrent)(24, layout="NTC")
-    return chain(conv(), nn.MaxPool2D(), columns, layer, nn.Dense(10))
-
-
-class Stacks(nn.HybridBlock):
-    """As in N-BEATS, each block explains a part of the past, and adds to the forecast."""
-
-    def __init__(self, count, depth):
-        super().__init__()
-        self.blocks = chain(*(dense(depth, 28, width=32) for _ in range(count)))
-
-    def hybrid_forward(self, F, past):
-        past, parts = past - 5, []
-        for block in self.blocks:
-            both = block(past)
-            past = past - F.slice_axis(both, axis=1, begin=0, end=24)
-            parts.append(F.slice_axis(both, axis=1, begin=24, end=28))
-        return F.add_n(*parts) + 5
-
-
-def localizer(depth):
-    layers = (chain(conv(8, None, strides=2), nn.PReLU()) for _ in range(2))
-    return chain(*layers, *(chain(nn.Dense(32), nn.PReLU()) for _ in range(depth)), nn.Dense(2))
+def additive_model(depth):
+    """Each of two features has a net of its own, and their outputs are summed."""
+    layers = (nn.Conv1D(48, 1, groups=2, activation="softrelu") for _ in range(depth))
+    total = apply(lambda F, x: F.sum(x, axis=1))
+    return chain(reshaped(0, 0, 1), *layers, nn.Conv1D(2, 1, groups=2), total)

@@ -73,7 +73,8 @@ class Workload:
 
     def _batch(self, inputs, labels):
         inputs, labels = mx.nd.array(inputs), mx.nd.array(labels)
-        return ((inputs, labels), None) if self.family == "own loss" else (inputs, labels)
+        returns_its_loss = self.loss is None and self.family != "Module"
+        return ((inputs, labels), None) if returns_its_loss else (inputs, labels)
 
     def task(self, size=128):
         """The arguments and keywords with which `suggest` and `diagnose` see one batch."""
