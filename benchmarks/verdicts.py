@@ -2,8 +2,8 @@
 
 A start learns at no rate if it attains under a tenth of the best drop in held-out loss at every
 rate tried, and trains well if it attains 0.7 at one. `diagnose` gets the labels, the loss and the
-optimizer. That has the usual rate, unless the start trains well only at another. Starts are also
-diagnosed without the optimizer.
+optimizer. That has the usual rate, unless the start trains well only at another. Then it is also
+diagnosed at the usual rate. Every start is diagnosed without the optimizer too.
 """
 
 from collections import Counter
@@ -19,9 +19,9 @@ from benchmarks.workloads import SET_ASIDE_FROM_ALL, WORKLOADS
 from benchmarks.workloads.workload import USUAL_RATES
 
 NO_RATE, TRAINS_WELL = 0.1, 0.7
-RATES = {  # for the poor starts, the likeliest first
+RATES = {  # for the poor starts: the usual one, and then the likeliest
     "sgd": (1e-2, 1e-1, 1e-3, 1.0, 1e-4, 1e-6, 1e-8, 0.3, 0.03),
-    "adam": (1e-2, 1e-3, 1e-1, 3e-3, 0.03),
+    "adam": (1e-3, 1e-2, 1e-1, 3e-3, 0.03),
 }
 POOR_STARTS = {
     "zeros": mxinit.Constant(0),
@@ -50,18 +50,20 @@ def trained_starts(name):
 
 
 def judged_starts(name):
-    """For each start that is clearly good or bad: its label, which it is, and two diagnoses."""
+    """For each start that is clearly good or bad: its label, which it is, and its diagnoses."""
     work = WORKLOADS[name]
     for label, start, shares in trained_starts(name):
-        rate, best = USUAL_RATES[work.optimizer], max(shares, key=shares.get)
+        usual, best = USUAL_RATES[work.optimizer], max(shares, key=shares.get)
         if NO_RATE <= shares[best] < TRAINS_WELL:
             continue
-        if shares[best] >= TRAINS_WELL > shares.get(rate, 0):
-            rate = best  # or an error about the rate would be right
         data, task = work.task()
-        case = Patient(work, work.started(start), list(data), **task, rate=rate)
-        without = mxinit.diagnose(case.model, *data, **task)
-        found = {"with the optimizer": case.diagnosis(), "without it": without}
+        case = Patient(work, work.started(start), list(data), **task, rate=usual)
+        found = {"without it": mxinit.diagnose(case.model, *data, **task)}
+        if shares[best] >= TRAINS_WELL > shares[usual]:
+            there = "learns nothing" if shares[usual] < NO_RATE else "learns slowly"
+            found[f"at the usual rate, where it {there}"] = case.diagnosis()
+            case.rate = best  # or an error could be right
+        found["with the optimizer"] = case.diagnosis()
         yield label, shares[best] >= TRAINS_WELL, {key: x.findings for key, x in found.items()}
 
 

@@ -16,7 +16,7 @@ OF_THE_START = (
     *("duplicate_units", "dead_units", "saturated", "exploding_signal", "collapsed"),
     *("vanishing_signal", "exploding_gradient", "vanishing_gradient"),
 )
-_SIGNAL_LOST = ("duplicate_units", "dead_units", "saturated", "collapsed", "vanishing_signal")
+SIGNAL_LOST = ("duplicate_units", "dead_units", "saturated", "collapsed", "vanishing_signal")
 # Causes come before what may follow from them.
 _TIERS = (
     ("bad_label", "limited_output", "mixed_samples"),
@@ -36,7 +36,7 @@ _SYMPTOMS_OF = {
 }
 # For each kind, the findings that explain it, so that it is left out.
 _EXPLAINED_BY = {
-    "no_gradient": (*_SIGNAL_LOST, "limited_output", "non_finite"),
+    "no_gradient": (*SIGNAL_LOST, "limited_output", "non_finite"),
     "vanishing_gradient": ("dead_units", "no_gradient", "limited_output"),
     "exploding_gradient": ("dead_units",),
     "high_loss": ("exploding_signal", "bad_label", "non_finite"),

@@ -13,20 +13,20 @@ from .trials import BatchTrials, is_wild
 def learning_rate(trials: BatchTrials, layer: str) -> Finding | None:
     """A rate at which the loss diverges or stalls, when another one makes it fall."""
     given = trials.given
-    if trials.learns(given):
-        return None
     drop = (given.losses[0] - given.score()) / (abs(given.losses[0]) or 1)
-    is_high = is_wild(given, 0.25) or drop > 0.25
-    way = -1 if is_high else 1
+    is_high = is_wild(given, limit.SMALL_SPIKE)
     # A small step lowers the loss in proportion to the rate, which says how far to go.
-    jump = 2 if is_high else min(max(round(2 * math.log10(0.3 / max(drop, 1e-7))), 2), 10)
+    factor = limit.HEALTHY_DROP / max(drop, 1e-7)
+    if trials.falls(given) or not (is_high or factor > limit.RATE_TOO_LOW / 2):
+        return None
+    way, jump = (-1, 2) if is_high else (1, min(round(2 * math.log10(factor)), 10))
     rate = given.rate or 1e-9
     tried: list[Trial] = []
-    while trials.has_room() and not any(map(trials.learns, tried)):
+    while trials.has_room() and not any(map(trials.falls, tried)):
         rate = notches(rate, way * jump)
         tried.append(trials.at(rate))
         way, jump = (-1, 1 + is_high) if tried[-1].diverges else (way, 2)
-    working = next(filter(trials.learns, tried), None)
+    working = next(filter(trials.falls, tried), None)
     if not working:
         return None
     if working.rate < given.rate and trials.has_room():  # the first that works is on the edge

@@ -49,6 +49,13 @@ class Task:
         constants, value = self.tail.best_constant(per_unit=False)
         return self.tail.spread_out(constants), value
 
+    def above_a_constant(self, times: float) -> float:
+        """The loss that lies above a constant output's by so many times that."""
+        constant = self.constant[1]
+        # A likelihood can be near zero or below it, without being small.
+        has_a_scale = self.batch.label is not None and constant > 0
+        return constant + times * (constant if has_a_scale else max(abs(constant), 1))
+
 
 def bad_label(task: Task) -> Finding | None:
     """Labels that are not finite, or that the loss does not read as they are meant."""
@@ -191,9 +198,7 @@ def _floor(tail: Tail, start: dict[Node, np.ndarray], enough: float) -> float:
 def high_loss(task: Task) -> Finding | None:
     """A loss that starts far above that of the best constant output."""
     loss, constant = task.trace.loss or 0, task.constant[1]
-    # A likelihood can be near zero or below it, without being small.
-    unit = abs(constant) if task.batch.label is not None and constant > 0 else max(abs(constant), 1)
-    if not unit or not loss - constant > unit / 2:
+    if not loss > task.above_a_constant(0.5):
         return None
     now, best = task.tail.now, task.constant[0]
     level = task.tail.loss({node: np.full(x.shape, x.mean()) for node, x in now.items()})
@@ -201,7 +206,7 @@ def high_loss(task: Task) -> Finding | None:
     is_offset = has_biases and level - constant > (loss - constant) / 2
     offset = max(abs(x.mean() - best[node].mean()) for node, x in now.items())
     is_far = is_offset and offset > limit.FAR_LABELS and not task.bends
-    if not (is_far or loss - constant > limit.HIGH_LOSS * unit):
+    if not (is_far or loss > task.above_a_constant(limit.HIGH_LOSS)):
         return None
     advice = f"The output of {task.layer} is far from the labels. Try mxinit.suggest."
     if is_offset:
@@ -211,5 +216,5 @@ def high_loss(task: Task) -> Finding | None:
             "the targets of a regression."
         )
     message = f"The loss starts at {loss:.3g}, where a constant output has {constant:.3g}. {advice}"
-    hopeless = is_far or loss - constant > limit.HOPELESS_LOSS * unit
+    hopeless = is_far or loss > task.above_a_constant(limit.HOPELESS_LOSS)
     return Finding("high_loss", ERROR if hopeless else WARNING, task.layer, loss, message)

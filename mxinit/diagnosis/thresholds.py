@@ -10,7 +10,7 @@ MOST_DEAD = 0.85
 MOST_SATURATED = 0.5
 HOPELESS_SATURATED = 0.7
 MOST_COPIES = 0.5
-MOST_LEAN = 0.5  # a weight's mean over its std
+MOST_LEAN, LEAN_BY_CHANCE = 0.5, 6  # a weight's mean: over its std, and in standard errors
 MOST_OF_ONE_FEATURE, HOPELESS_ONE_FEATURE = 0.99, 0.997  # its share in the variation at the end
 
 # The gradient's norm at the start, over that at the end.
@@ -24,7 +24,8 @@ MOST_FEATURE_RATIO = 30  # the largest feature's scale over the smallest's, leav
 MOST_OFFSET = 10  # the features' means over their variation
 
 # The loss at the start may lie above that of the best constant output by this many times it.
-HIGH_LOSS, HOPELESS_LOSS = 4, 150
+RAISED_LOSS, HIGH_LOSS, HOPELESS_LOSS = 1, 4, 150
+MOST_HELD_OUT_LOSS = 10  # the same, on samples that a trial did not learn from
 FAR_LABELS = 40  # the distance from the output at which a bias no longer gets there
 MOST_FLOOR = 0.3  # the share of the possible drop in loss that the last activation may withhold
 MOST_FLOOR_OF_A_CLIP = 0.03  # the same, for a rectifier below which the loss would go on falling
@@ -35,7 +36,13 @@ CLEAR_ORDER, ORDER_RATIO = 10, 3
 WAKING_STEPS = 3
 TRIAL_STEPS, MOST_TRIAL_STEPS = 20, 100  # at a time, and in all
 LEAST_PROGRESS = 0.05  # the share by which a trial has to beat the start and a constant output
-LEAST_USE_OF_THE_INPUT = 0.03  # the share by which the loss rises with other samples' outputs
+LEAST_PROGRESS_AFTER_A_SPIKE = 0.5
+SMALL_SPIKE = 0.25  # the rise in loss from which a rate that does not work counts as too high
+# The share by which the loss rises with other samples' outputs. To outweigh an error takes more.
+NO_USE, LEAST_USE, CLEAR_USE = 0.01, 0.05, 0.3
+LEAST_USE_IN_A_RUN = 0.03  # over many batches, which cannot be learned by heart
+LEAST_BATCH_TO_SPLIT = 32
+HEALTHY_DROP = 0.3  # of the loss, in a short trial at a good rate
 RATE_TOO_LOW, RATE_FAR_TOO_LOW = 100, 1000  # the factor up to a rate that works
 
 # A run: the size of a weight's update in one step, over the size of the weight.

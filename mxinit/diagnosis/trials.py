@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import inspect
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import mxnet as mx
+import numpy as np
 
 from ..errors import MxinitError
-from ..measure.trials import Trial, notches, set_rate, use_of_the_input
+from ..measure.record import Recording
+from ..measure.trace import Trace
+from ..measure.trials import Trial, mean_loss, notches, set_rate, use_of_the_input
 from ..model import Replica
 from ..model.batch import Batch
-from ..model.objective import Loss
+from ..model.objective import Loss, hybridized
 from ..model.training import Training
 from . import thresholds as limit
 
@@ -28,7 +33,10 @@ def as_optimizer(given: Any) -> mx.optimizer.Optimizer | None:
 
 
 class BatchTrials:
-    """Trials from the replica's present weights. `constant` is the loss of a constant output."""
+    """Trials from the replica's present weights. `constant` is the loss of a constant output.
+
+    With a finite `ceiling`, a quarter of the batch is held out, and its loss has to get below that.
+    """
 
     def __init__(
         self,
@@ -37,10 +45,16 @@ class BatchTrials:
         loss: Loss | None,
         optimizer: mx.optimizer.Optimizer,
         constant: float,
+        ceiling: float,
     ) -> None:
-        self._replica, self._batch, self._loss = replica, batch, loss
-        self._optimizer, self._constant, self._start = optimizer, constant, replica.weights
-        self._left = limit.MOST_TRIAL_STEPS
+        self._replica, self._loss, self._optimizer = replica, loss, optimizer
+        self._constant, self._ceiling, self._start = constant, ceiling, replica.weights
+        parts = _split(replica, batch, loss) if ceiling < math.inf else [batch]
+        self._batch, self._held_out = parts[0], parts[1:]
+        #: Whether a trial that learns may have done so by heart, for all that can be measured.
+        self.may_mislead = ceiling < math.inf and not self._held_out
+        self._left, self._fast_loss = limit.MOST_TRIAL_STEPS, hybridized(loss)
+        self._uses: dict[Trial, dict[int, float]] = {}  # by the number of steps
         schedule = optimizer.lr_scheduler
         self.is_warming_up = bool(getattr(schedule, "warmup_steps", 0))
         rate = getattr(schedule, "base_lr_orig", optimizer.lr)
@@ -55,7 +69,7 @@ class BatchTrials:
     def _begin(self, rate: float, scheduled: bool = True) -> Trial:
         self._replica.weights = {}
         self._replica.load(self._start)
-        training = Training(self._replica, self._loss, self._optimizer)
+        training = Training(self._replica, self._fast_loss, self._optimizer)
         if not scheduled:
             training.optimizer.lr_scheduler = None
         set_rate(training.optimizer, rate)
@@ -66,65 +80,113 @@ class BatchTrials:
     def _go_on(self, trial: Trial) -> None:
         done = len(trial.losses)
         mx.random.seed(done)
-        trial.run(lambda _: self._batch, done + limit.TRIAL_STEPS, lambda: None)
+        with self._at_the_end_of(trial):
+            trial.run(lambda _: self._batch, done + limit.TRIAL_STEPS, lambda: None)
         self._left -= len(trial.losses) - done
-        self._replica.weights = self._start
+
+    @contextmanager
+    def _at_the_end_of(self, trial: Trial) -> Iterator[None]:
+        assert trial.training
+        self._replica.weights = trial.training.weights
+        try:
+            yield
+        finally:
+            self._replica.weights = self._start
+
+    def trace_after(self, trial: Trial) -> Trace:
+        """The statistics of the layers, with the weights that `trial` has come to."""
+        with self._at_the_end_of(trial):
+            return Recording(self._replica, self._batch, self._loss).trace
 
     def has_room(self) -> bool:
         """Whether the budget allows another short trial."""
         return self._left >= limit.TRIAL_STEPS
 
-    def learns_from_the_input(self, trial: Trial) -> bool:
-        """Whether it has learned more than each output's average, as even a dead net can."""
-        return self.learns(trial) and self._uses_the_input(trial)
+    def falls(self, trial: Trial) -> bool:
+        """Whether the loss has ended well below both its start and that of a constant output."""
+        # After a spike, a small gain may be the work of the few units that survived it.
+        least = limit.LEAST_PROGRESS_AFTER_A_SPIKE if is_wild(trial) else limit.LEAST_PROGRESS
+        return self._progress(trial) > least
 
-    def _uses_the_input(self, trial: Trial) -> bool:
+    def _progress(self, trial: Trial) -> float:
+        bar = min(trial.losses[0], self._constant)
+        return (bar - trial.score()) / (abs(bar) or 1)
+
+    def use(self, trial: Trial) -> float:
+        """What it has learned beyond each output's average, which even a dead net can learn."""
         has_no_labels = self._batch.label is None and self._loss is not None
-        if has_no_labels or self._constant == math.inf:
-            return True  # without different labels, the outputs' order cannot matter
-        assert trial.training
-        self._replica.weights = trial.training.weights
-        use = use_of_the_input(self._replica, [self._batch], self._loss)
-        self._replica.weights = self._start
-        return use > limit.LEAST_USE_OF_THE_INPUT
+        if has_no_labels or self._constant == math.inf:  # then the outputs' order cannot matter
+            return self._progress(trial)
+        uses, steps = self._uses.setdefault(trial, {}), len(trial.losses)
+        if steps not in uses:
+            with self._at_the_end_of(trial):
+                uses[steps] = use_of_the_input(self._replica, [self._batch], self._loss)
+        return uses[steps]
 
-    def learns_in_time(self, trial: Trial) -> bool:
-        """Go on with `trial` until it learns from the input, diverges, or the budget ends."""
-        while True:
-            # Given the time, even a hopeless start learns a little of one batch by heart.
-            share = limit.LEAST_PROGRESS * len(trial.losses) / limit.TRIAL_STEPS
-            if self._has_fallen(trial, share) and self._uses_the_input(trial):
-                return True
-            if trial.diverges or not self.has_room():
+    def is_taking_off(self) -> bool:
+        """Whether the budget ended just as a trial began to leave its plateau."""
+        ends = (list(uses.values())[-2:] for uses in self._uses.values() if len(uses) > 1)
+        return any(limit.LEAST_USE >= now > max(2 * before, limit.NO_USE) for before, now in ends)
+
+    def learns(self, trial: Trial, least_use: float) -> bool:
+        """Whether the loss has fallen, by the use of the input, and not by heart."""
+        if self._held_out:
+            with self._at_the_end_of(trial):
+                has_fallen = mean_loss(self._replica, self._held_out, self._loss) < self._ceiling
+        else:
+            has_fallen = self._progress(trial) > 0
+        return has_fallen and not trial.diverges and self.use(trial) > least_use
+
+    def learns_in_time(self, trial: Trial, least_use: float = limit.LEAST_USE) -> bool:
+        """Go on with `trial` until it learns, diverges, or the budget ends."""
+        while not self.learns(trial, least_use):
+            if trial.has_exploded or not self.has_room():
                 return False
             self._go_on(trial)
+        return True
 
-    def at_a_fitting_rate(self) -> Trial | None:
-        """A longer trial that learns from the input. A weak start needs a high rate for that."""
-        default = inspect.signature(type(self._optimizer)).parameters.get("learning_rate")
-        usual = default.default if default and isinstance(default.default, float) else 0.01
-        rate, given = notches(usual, 2), self.given
-        if is_wild(given):
-            rate = min(rate, notches(given.rate, -2))
-        elif rate <= given.rate <= notches(rate, 1) and not self.is_warming_up:
-            return given if self.learns_in_time(given) else None
-        while self.has_room():
+    def _is_wrecked(self, trial: Trial) -> bool:
+        return trial.has_exploded or (is_wild(trial) and not self.use(trial) > limit.LEAST_USE)
+
+    def first_that_learns(self, least_use: float) -> Trial | None:
+        """The given trial or, if its rate keeps it from learning, one at a fairer rate."""
+        given, usual = self.given, _usual_rate(self._optimizer)
+        if self.learns(given, least_use):
+            return given
+        if self._is_wrecked(given):
+            rates = [min(notches(usual, 2), notches(given.rate, -2))]
+            rates += [notches(rates[0], count) for count in (-2, -4, -6)]
+        elif self.is_warming_up or given.rate < usual:
+            rates = [max(usual, given.rate)]
+        else:
+            rates = []
+        for rate in rates:
+            if not self.has_room():
+                return None
             trial = self._begin(rate, scheduled=False)
-            if self.learns_in_time(trial):
+            if not self._is_wrecked(trial) and self.learns_in_time(trial, least_use):
                 return trial
-            rate = notches(rate, -2)
-        return None
-
-    def learns(self, trial: Trial) -> bool:
-        """Whether the loss has ended below both its start and that of a constant output."""
-        # After a spike, a small gain may be the work of the few units that survived it.
-        return self._has_fallen(trial, 0.5 if is_wild(trial) else limit.LEAST_PROGRESS)
-
-    def _has_fallen(self, trial: Trial, share: float) -> bool:
-        bar = min(trial.losses[0], self._constant)
-        return trial.score() < bar - abs(bar) * share
+        return given if self.learns_in_time(given, least_use) else None
 
 
 def is_wild(trial: Trial, rise: float = 1) -> bool:
     """Whether the loss diverges, or has ever risen by that share of where it began."""
     return trial.diverges or max(trial.losses) > trial.losses[0] + rise * abs(trial.losses[0])
+
+
+def _usual_rate(optimizer: mx.optimizer.Optimizer) -> float:
+    default = inspect.signature(type(optimizer)).parameters.get("learning_rate")
+    return default.default if default and isinstance(default.default, float) else 0.01
+
+
+def _split(replica: Replica, batch: Batch, loss: Loss | None) -> list[Batch]:
+    """Three quarters of the samples and the rest, each repeated to fill the shape; or the whole."""
+    rows = np.arange(batch.size)
+    if len(rows) < limit.LEAST_BATCH_TO_SPLIT:
+        return [batch]
+    # The samples are where they seem to be only if their order makes no difference to the loss.
+    whole, turned = (mean_loss(replica, [x], loss) for x in (batch, batch.take(np.roll(rows, 1))))
+    if not math.isclose(whole, turned, rel_tol=1e-4):
+        return [batch]
+    cut = 3 * len(rows) // 4
+    return [batch.take(rows % cut), batch.take(cut + rows % (len(rows) - cut))]

@@ -21,19 +21,21 @@ def one_feature(replica: Replica, batch: Batch, own_loss: bool, seen: Recording)
     """
 
     def leans(param: ParamStats) -> bool:
-        by_chance = 6 / math.sqrt(replica.weights[param.name].size)
+        by_chance = limit.LEAN_BY_CHANCE / math.sqrt(replica.weights[param.name].size)
         is_weight = replica.declared[param.name].role == "weight"
         return is_weight and abs(param.mean) > max(limit.MOST_LEAN, by_chance) * param.std > 0
 
     leaning = {param.layer: param for param in filter(leans, seen.trace.params)}
     nodes = {name: node for node, name in seen.names.items()}
+    suspects = {}
     for route in (Route(names, seen.trace, True) for names in seen.trace.paths):
-        param = next((leaning[x.name] for x in route.hidden if x.name in leaning), None)
-        if not param or not route.body:
-            continue
-        end = nodes[route.body[-1].name]
-        values = outputs_of(replica, batch, own_loss, [end]).get(end)
-        share = 0 if values is None else share_of_one_feature(values, *seen.axes[end])
+        first = next((leaning[x.name] for x in route.hidden if x.name in leaning), None)
+        if first and route.body:
+            suspects[nodes[route.body[-1].name]] = first
+    outputs = outputs_of(replica, batch, own_loss, list(suspects)) if suspects else {}
+    for end, values in outputs.items():
+        param = suspects[end]
+        share = share_of_one_feature(values, *seen.axes[end])
         if share > limit.MOST_OF_ONE_FEATURE:
             message = (
                 f"{param.path} has a mean of {param.mean:.2g} beside a std of {param.std:.2g}, so "

@@ -83,6 +83,14 @@ def set_rate(optimizer: mx.optimizer.Optimizer, rate: float) -> None:
             setattr(schedule, key, rate)
 
 
+def mean_loss(
+    replica: Replica, batches: Sequence[Batch], loss: Loss | None, visit: Visitor = just_run
+) -> float:
+    """The loss with the replica's present weights."""
+    passes = (replica.run(batch, visit, loss is None) for batch in batches)
+    return float(np.mean([objective(replica, p.result, p.batch, loss).value() for p in passes]))
+
+
 def use_of_the_input(replica: Replica, batches: Sequence[Batch], loss: Loss | None) -> float:
     """By what share the loss rises when each sample gets another one's output.
 
@@ -99,9 +107,5 @@ def use_of_the_input(replica: Replica, batches: Sequence[Batch], loss: Loss | No
             outputs[0] = mx.nd.take(classic(outputs[0]), mx.nd.array(order), axis)
         return outputs
 
-    def mean_loss(visit: Visitor) -> float:
-        passes = (replica.run(batch, visit, loss is None) for batch in batches)
-        return float(np.mean([objective(replica, p.result, p.batch, loss).value() for p in passes]))
-
-    real, confused = mean_loss(just_run), mean_loss(shifted)
+    real, confused = (mean_loss(replica, batches, loss, visit) for visit in (just_run, shifted))
     return (confused - real) / (abs(confused) or 1) if heads else 1.0

@@ -28,6 +28,24 @@ class Batch:
         groups = {"input": self.inputs, "label": self.label}
         return {f"<{k} {i}>": x for k, v in groups.items() for i, x in enumerate(arrays_in(v))}
 
+    @property
+    def size(self) -> int:
+        """The number of samples."""
+        return int(arrays_in(self.inputs)[0].shape[self.sample_axis])
+
+    def take(self, rows: np.ndarray) -> Batch:
+        """Those samples, of each dense array that has an axis as long as the batch."""
+
+        def taken(array: NDArray) -> NDArray:
+            axes = [axis for axis, length in enumerate(array.shape) if length == self.size]
+            if not axes or array.stype != "default":
+                return array
+            axis = self.sample_axis if self.sample_axis in axes else axes[0]
+            return to_mxnet(as_numpy(array).take(rows, axis), array.ctx)
+
+        inputs, label = map_arrays(taken, (self.inputs, self.label))
+        return Batch(inputs, label, self.bucket, self.sample_axis)
+
     def copy(self) -> Batch:
         """The batch with arrays of its own, for a pass that may change them in place."""
         inputs, label = map_arrays(lambda array: array.copy(), (self.inputs, self.label))

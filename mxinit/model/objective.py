@@ -128,8 +128,7 @@ def _of_loss_layers(replica: Replica, outputs: list[NDArray], batch: Batch) -> O
             total += node.number("grad_scale", 1) * float(_layer_loss(node, *values).mean())
         return total
 
-    samples = arrays_in(batch.inputs)[0].shape[batch.sample_axis]
-    return Objective(list(map(classic, layers.values())), 1 / samples, value)  # as `fit` scales
+    return Objective(list(map(classic, layers.values())), 1 / batch.size, value)  # as `fit` scales
 
 
 def _layer_loss(node: Node, output: np.ndarray, label: np.ndarray | None = None) -> np.ndarray:

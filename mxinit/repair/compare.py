@@ -10,7 +10,7 @@ import mxnet as mx
 
 from ..diagnosis.diagnose import Examination
 from ..diagnosis.findings import Diagnosis
-from ..diagnosis.thresholds import LEAST_USE_OF_THE_INPUT
+from ..diagnosis.thresholds import LEAST_USE_IN_A_RUN
 from ..errors import MxinitError, cause, integer, number
 from ..measure.feed import Feed
 from ..measure.trials import FEW_STEPS, Trial, make_optimizer, set_rate, use_of_the_input
@@ -182,7 +182,7 @@ class _Contest:
         replica, end = self._starter.replica, len(winner.losses)
         replica.weights = winner.training.weights
         batches = [self._batch(step) for step in range(max(end - 3, 0), end)]
-        return use_of_the_input(replica, batches, self._starter.loss) > LEAST_USE_OF_THE_INPUT
+        return use_of_the_input(replica, batches, self._starter.loss) > LEAST_USE_IN_A_RUN
 
     def _diagnosis(self, name: str) -> Diagnosis:
         self._start(name)

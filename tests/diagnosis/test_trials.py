@@ -7,18 +7,20 @@ import mxinit
 from mxinit import Kaiming, diagnose
 
 import mxnet as mx
+import numpy as np
 import pytest
 
 from benchmarks.workloads import WORKLOADS
 from benchmarks.workloads.nets import dense
 from benchmarks.workloads.workload import OPTIMIZERS
-from tests.diagnosis.test_causes import judged
+from tests.diagnosis.test_causes import CE, X, Y, judged
 
 
 def diagnosed_and_trained(work, init, rate):
     """The diagnosis with the workload's optimizer, and what is left of a constant's loss."""
     (x,), task = work.task()
-    optimizer = mx.optimizer.create(work.optimizer, **OPTIMIZERS[work.optimizer])
+    settings = {"learning_rate": rate, **OPTIMIZERS[work.optimizer]}
+    optimizer = mx.optimizer.create(work.optimizer, **settings)
     left = work.train(work.started(init), rate)[0] / work.constant_loss()
     return diagnose(work.started(init), x, **task, optimizer=optimizer), left
 
@@ -44,11 +46,75 @@ def test_a_weak_start_is_an_error_only_if_it_stops_this_optimizer(name, init, op
         mxinit.Scheme([mxinit.Rule(mxinit.Constant(-3), role="bias")], mxinit.Uniform()),
         mxinit.Normal(1),
     ],
-    ids=["how frequent each letter is", "one batch by heart"],
+    ids=["how frequent each letter is", "a little of one batch"],
 )
 def test_a_start_is_not_cleared_by_learning(init):
-    result, left = diagnosed_and_trained(WORKLOADS["GRU, 3 layers"], init, 0.01)
+    result, left = diagnosed_and_trained(WORKLOADS["GRU, 3 layers"], init, 0.001)
     assert left > 0.98 and not result.ok
+
+
+@pytest.mark.parametrize(
+    ("name", "rate", "trains"),
+    [
+        ("Siamese, sgd", 0.01, False),  # by its statistics alone, a warning
+        ("deep sets", 1e-4, True),  # by them, an error
+        ("12 tanh layers", 0.001, False),
+        ("Module, classes", 1e-6, False),
+    ],
+)
+def test_large_weights_are_judged_on_samples_that_the_trial_held_out(name, rate, trains):
+    result, left = diagnosed_and_trained(WORKLOADS[name], mxinit.Normal(1), rate)
+    assert result.findings and result.ok == trains
+    assert left < 0.4 if trains else left > 0.9
+
+
+@pytest.mark.parametrize("size", [16, 128])
+def test_large_weights_are_not_cleared_if_no_samples_can_be_held_out(size):
+    """One batch is too small. In the other, it is not clear which label is whose."""
+    label = Y[:size] if size == 16 else Y.reshape(2, 64)
+    result = judged(
+        dense(5, 10),
+        X[:size],
+        label,
+        lambda output, label: CE(output, label.reshape(-1)),
+        mxinit.Normal(1),
+        optimizer=mx.optimizer.Adam(0.01),
+    )
+    assert not result.ok and result.findings[0].kind == "exploding_signal"
+
+
+def test_a_dead_branch_beside_a_working_one_is_a_warning():
+    dead = mxinit.Scheme([mxinit.Rule(mxinit.Constant(-3), role="bias")], mxinit.Uniform())
+    result, left = diagnosed_and_trained(WORKLOADS["deep and cross, adam"], dead, 0.01)
+    assert left < 0.2 and result.ok and result.findings[0].kind == "dead_units"
+
+
+@pytest.mark.parametrize(("init", "trains"), [(mxinit.Normal(0.003), False), (Kaiming(), True)])
+def test_a_start_that_looks_sound_and_collapses_in_training_is_an_error(init, trains):
+    work = WORKLOADS["GroupNorm, sgd"]
+    (x,), task = work.task()
+    assert not diagnose(work.started(init), x, **task).findings
+    result, left = diagnosed_and_trained(work, init, 0.01)
+    assert [finding.kind for finding in result.findings] == ["collapsed"] * (not trains)
+    assert left < 0.3 if trains else left > 0.98
+
+
+def test_a_warning_stays_one_if_the_trial_ends_as_the_net_begins_to_learn():
+    work = dataclasses.replace(WORKLOADS["LeNet"], optimizer="sgd")
+    result, left = diagnosed_and_trained(work, mxinit.Uniform(), 0.1)
+    assert left < 0.3 and result.ok and result.findings[0].kind == "vanishing_signal"
+
+
+def test_a_cleared_start_still_gets_its_rate_checked():
+    work = WORKLOADS["U-Net, denoising"]
+    result = diagnosed_and_trained(work, Kaiming(), 1e-9)[0]
+    assert "rate_too_low" in [finding.kind for finding in result.findings]
+
+
+def test_a_task_with_almost_nothing_to_learn_is_no_error():
+    stream = np.random.RandomState(0)
+    x, label = stream.randn(4096, 4), stream.randint(2, size=4096)
+    assert judged(dense(1, 2, width=8), x, label, optimizer=mx.optimizer.SGD()).ok
 
 
 def test_a_spike_that_the_run_outlives_is_a_warning():

@@ -1,0 +1,124 @@
+"""What the trials make of the findings. Training judges a start better than any threshold."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+from ..initializers.distributions import Normal
+from ..initializers.variance import Kaiming
+from ..measure.trace import Trace
+from ..model import Replica
+from ..model.batch import Batch
+from ..model.objective import Loss
+from ..schemes.initialize import draw
+from ..schemes.resolver import Resolver
+from ..schemes.rule import Rule
+from ..schemes.scheme import Scheme
+from . import thresholds as limit
+from .findings import ERROR, OF_THE_START, SIGNAL_LOST, WARNING, Finding, ranked
+from .rate import learning_rate, rate_beside
+from .signal import along_main_paths
+from .task import Task
+from .trials import BatchTrials
+
+Verdict = tuple[list[Finding], list[str]]  # the findings, and what was left unchecked
+
+_DOUBTS = (*OF_THE_START, "high_loss")  # the findings that a trial can settle
+
+
+def by_training(
+    found: list[Finding],
+    trace: Trace,
+    task: Task | None,
+    replica: Replica,
+    batch: Batch,
+    loss: Loss | None,
+    optimizer: Any,
+) -> Verdict:
+    """`found`, as trials grade it, and with what they add. `task` is None if it has no constant."""
+    doubts = [finding for finding in ranked(found, trace) if finding.kind in _DOUBTS]
+    errors = {finding.kind for finding in doubts if finding.severity == ERROR}
+    is_spent = trace.has_trained and not errors.isdisjoint(OF_THE_START)
+    if is_spent:  # by this rate, perhaps, which only a fresh start can show
+        replica.load(_fresh_start(replica, batch))
+    is_in_doubt = bool(doubts) and not is_spent
+    ceiling = _held_out_ceiling(task, bool(errors)) if task and is_in_doubt else math.inf
+    constant = task.constant[1] if task else math.inf
+    trials = BatchTrials(replica, batch, loss, optimizer, constant, ceiling)
+    if is_in_doubt:
+        return _settled(found, errors, trace, trials)
+    finding = learning_rate(trials, trace.layers[-1].name)
+    if not (finding or is_spent or trials.falls(trials.given)):
+        finding = _collapse(trials)
+    if finding or trials.falls(trials.given):
+        return [*found, *filter(None, [finding])], []
+    return found, ["the learning rate, as a short trial is too short to tell."]
+
+
+def _held_out_ceiling(task: Task, is_error: bool) -> float:
+    """The loss to get below on samples held out from a trial, or infinity if none need be.
+
+    Large weights, which give a high loss, learn one batch by heart and may still never train.
+    """
+    loss, most = task.trace.loss or 0, task.above_a_constant(limit.MOST_HELD_OUT_LOSS)
+    if not loss > task.above_a_constant(limit.RAISED_LOSS if is_error else limit.HIGH_LOSS):
+        return math.inf
+    return min(most, (loss + task.constant[1]) / 2) if is_error else most
+
+
+def _settled(found: list[Finding], errors: set[str], trace: Trace, trials: BatchTrials) -> Verdict:
+    """Warnings if the net learns, and errors if it does not."""
+    working = trials.first_that_learns(limit.CLEAR_USE if errors else limit.LEAST_USE)
+    if working and not (errors and trials.may_mislead):
+        # The weights of a dead branch get no gradient, though the net learns through another.
+        kinds = (*_DOUBTS, *["no_gradient"] * ("dead_units" in errors))
+        remark = f" Still, it learned in a short trial at a rate of {working.rate:g}."
+        layer, given = trace.layers[-1].name, trials.given
+        if working is given or trials.falls(given):
+            rate = learning_rate(trials, layer)
+        else:
+            rate = rate_beside(working, trials, layer)
+        return [*_graded(found, kinds, WARNING, remark), *filter(None, [rate])], []
+    # A trained net may have little left to learn.
+    if not (errors or trace.has_trained or trials.is_taking_off()):
+        remark = " In a short trial with this optimizer, the net did not learn."
+        found = _graded(found, _DOUBTS, ERROR, remark)
+    return found, ["the learning rate, as the start has to be mended first."]
+
+
+def _graded(
+    found: list[Finding], kinds: Collection[str], severity: str, remark: str
+) -> list[Finding]:
+    return [
+        replace(f, severity=severity, message=f.message + remark) if f.kind in kinds else f
+        for f in found
+    ]
+
+
+def _collapse(trials: BatchTrials) -> Finding | None:
+    """A start that looks sound, and loses its signal in the first steps."""
+    given = trials.given
+    trials.learns_in_time(given, limit.NO_USE)
+    if given.has_exploded or trials.use(given) > limit.NO_USE:
+        return None
+    end = trials.trace_after(given)
+    lost = next(
+        (f for f in ranked(along_main_paths(end, True)[0], end) if f.kind in SIGNAL_LOST), None
+    )
+    if not lost:
+        return None
+    message = (
+        f"The start looks sound, but after {len(given.losses)} steps at a rate of {given.rate:g} "
+        f"the signal is lost at {lost.layer}, and the output no longer depends on the input. "
+        "Lower the rate, or start from mxinit.suggest."
+    )
+    return replace(lost, severity=ERROR, message=message)
+
+
+def _fresh_start(replica: Replica, batch: Batch) -> dict[str, Any]:
+    params = {name: p for name, p in replica.describe(batch)[0].items() if name in replica.weights}
+    layers = [Rule(Kaiming(), layer=kind) for kind in ("dense", "conv", "deconv")]
+    return draw(Resolver(Scheme(layers, Normal(0.05)), params, 0), replica.weights, 0, force=True)
