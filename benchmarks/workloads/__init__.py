@@ -12,9 +12,7 @@ import mxnet as mx
 from mxnet import gluon
 from mxnet.gluon import nn
 
-from . import data, more_nets, nets
-from . import unseen_nets as unseen
-from . import varied_nets as varied
+from . import data, group_c, group_d, group_e, group_f, nets
 from .nets import chain, conv, dense, normalized
 from .workload import (
     BATCH,
@@ -53,7 +51,7 @@ def vae(depth, activation, optimizer):
 
 
 def recommender(is_product, optimizer):
-    make = partial(more_nets.Recommender, is_product)
+    make = partial(group_c.Recommender, is_product)
     return Workload("recommender", make, data.likes, *TAGS, optimizer, mxinit.Normal(0.01))
 
 
@@ -141,100 +139,123 @@ WORKLOADS = {
         "Module", regressing_module, data.impedance, None, squared_error, "adam"
     ),
     "DenseNet, BatchNorm": on_digits(
-        "DenseNet", partial(more_nets.densenet, 4, True), "sgd", FAN_OUT
+        "DenseNet", partial(group_c.densenet, 4, True), "sgd", FAN_OUT
     ),
-    "DenseNet, no norm": on_digits("DenseNet", partial(more_nets.densenet, 6, False), "adam"),
+    "DenseNet, no norm": on_digits("DenseNet", partial(group_c.densenet, 6, False), "adam"),
     "MobileNet, BatchNorm": on_digits(
-        "MobileNet", partial(more_nets.mobilenet, 3, True), "adam", FAN_OUT
+        "MobileNet", partial(group_c.mobilenet, 3, True), "adam", FAN_OUT
     ),
-    "MobileNet, swish": on_digits("MobileNet", partial(more_nets.mobilenet, 2, False)),
-    "mixer, 2 blocks": on_digits("mixer", partial(more_nets.mixer, 2), "sgd", SMALL),
-    "mixer, 4 blocks": on_digits("mixer", partial(more_nets.mixer, 4), "adam", SMALL),
-    "WaveNet": Workload("dilated", more_nets.wavenet, data.text, *CLASSES, "adam"),
+    "MobileNet, swish": on_digits("MobileNet", partial(group_c.mobilenet, 2, False)),
+    "mixer, 2 blocks": on_digits("mixer", partial(group_c.mixer, 2), "sgd", SMALL),
+    "mixer, 4 blocks": on_digits("mixer", partial(group_c.mixer, 4), "adam", SMALL),
+    "WaveNet": Workload("dilated", group_c.wavenet, data.text, *CLASSES, "adam"),
     "temporal convolutions": Workload(
-        "dilated", more_nets.temporal_convolutions, data.waves, *VALUES
+        "dilated", group_c.temporal_convolutions, data.waves, *VALUES
     ),
     "factorization": recommender(True, "adam"),
     "neural recommender": recommender(False, "sgd"),
     "highway, 6 layers": Workload(
-        "highway", partial(more_nets.highway, 6, 6, "relu"), data.clusters, *CLASSES
+        "highway", partial(group_c.highway, 6, 6, "relu"), data.clusters, *CLASSES
     ),
-    "highway, 10 layers": on_digits("highway", partial(more_nets.highway, 10, 10, "tanh"), "adam"),
-    "deep sets": Workload("sets and graphs", more_nets.deep_sets, data.point_clouds, *CLASSES),
-    "graph convolutions": on_digits("sets and graphs", partial(more_nets.graph_network, 4), "adam"),
-    "Elman, ReLU": on_digits("Elman", partial(more_nets.elman, 2, "relu", False), "adam"),
-    "Elman, both ways": on_digits("Elman", partial(more_nets.elman, 1, "tanh", True)),
+    "highway, 10 layers": on_digits("highway", partial(group_c.highway, 10, 10, "tanh"), "adam"),
+    "deep sets": Workload("sets and graphs", group_c.deep_sets, data.point_clouds, *CLASSES),
+    "graph convolutions": on_digits("sets and graphs", partial(group_c.graph_network, 4), "adam"),
+    "Elman, ReLU": on_digits("Elman", partial(group_c.elman, 2, "relu", False), "adam"),
+    "Elman, both ways": on_digits("Elman", partial(group_c.elman, 1, "tanh", True)),
 }
 
 # For each family: its data, its loss, its net, and that net's arguments under SGD and under Adam.
-_VARIED = {
-    "SqueezeNet": (data.digits, CLASSES, varied.squeezenet, (2,), (3,)),
-    "maxout": (data.clusters, CLASSES, varied.maxout, (3, 6), (7, 6)),
+_D = {
+    "SqueezeNet": (data.digits, CLASSES, group_d.squeezenet, (2,), (3,)),
+    "maxout": (data.clusters, CLASSES, group_d.maxout, (3, 6), (7, 6)),
     "Siamese": (
         data.digit_pairs,
         TAGS,
-        varied.Siamese,
-        (varied.dense_tower,),
-        (varied.convolutional_tower,),
+        group_d.Siamese,
+        (group_d.dense_tower,),
+        (group_d.convolutional_tower,),
     ),
-    "experts": (data.clusters, CLASSES, varied.mixture, (1, 6), (2, 6)),
-    "deep and cross": (data.digits, CLASSES, varied.deep_and_cross, (2, 10), (4, 10)),
-    "upscaling": (data.sharp_digits, VALUES, varied.upscaler, (2, "tanh"), (4, "relu")),
+    "experts": (data.clusters, CLASSES, group_d.mixture, (1, 6), (2, 6)),
+    "deep and cross": (data.digits, CLASSES, group_d.deep_and_cross, (2, 10), (4, 10)),
+    "upscaling": (data.sharp_digits, VALUES, group_d.upscaler, (2, "tanh"), (4, "relu")),
     "GroupNorm": (
         data.digits,
         CLASSES,
-        varied.normalized_by_sample,
+        group_d.normalized_by_sample,
         (3, nn.GroupNorm),
         (5, nn.GroupNorm),
     ),
-    "text convolutions": (data.real_text, TAGS, varied.text_convolutions, (1,), (2,)),
-    "sine": (data.terrain, VALUES, varied.sine_network, (2,), (4,)),
+    "text convolutions": (data.real_text, TAGS, group_d.text_convolutions, (1,), (2,)),
+    "sine": (data.terrain, VALUES, group_d.sine_network, (2,), (4,)),
     "convolutional-recurrent": (
         data.digits,
         CLASSES,
-        varied.convolutions_then,
+        group_d.convolutions_then,
         ("GRU",),
         ("LSTM",),
     ),
-    "N-BEATS": (data.waves, VALUES, varied.Stacks, (2, 2), (3, 3)),
-    "localizer": (data.placed_digits, VALUES, varied.localizer, (1,), (3,)),
+    "N-BEATS": (data.waves, VALUES, group_d.Stacks, (2, 2), (3, 3)),
+    "localizer": (data.placed_digits, VALUES, group_d.localizer, (1,), (3,)),
 }
-_UNSEEN = {
-    "ShuffleNet": (data.digits, CLASSES, unseen.shufflenet, (1,), (3,)),
-    "ConvNeXt": (data.digits, CLASSES, unseen.convnext, (2,), (3,)),
-    "gated linear units": (data.clusters, CLASSES, unseen.gated_linear_units, (2,), (5,)),
-    "attention pooling": (data.point_clouds, CLASSES, unseen.attention_pooling, (2,), (3,)),
+_E = {
+    "ShuffleNet": (data.digits, CLASSES, group_e.shufflenet, (1,), (3,)),
+    "ConvNeXt": (data.digits, CLASSES, group_e.convnext, (2,), (3,)),
+    "gated linear units": (data.clusters, CLASSES, group_e.gated_linear_units, (2,), (5,)),
+    "attention pooling": (data.point_clouds, CLASSES, group_e.attention_pooling, (2,), (3,)),
     "encoder-decoder": (
         data.centred_waves,
         VALUES,
-        unseen.encoder_and_decoder,
+        group_e.encoder_and_decoder,
         ("GRU",),
         ("LSTM",),
     ),
-    "bag of words": (data.topics, CLASSES, unseen.bag_of_words, (1,), (3,)),
-    "mixture density": (data.two_branches, OWN, unseen.MixtureDensity, (2, "tanh"), (3, "relu")),
-    "FiLM": (data.clusters, CLASSES, unseen.Modulated, (2,), (4,)),
-    "neural ODE": (data.clusters, CLASSES, unseen.Flow, (4, "tanh"), (6, "relu")),
-    "capsules": (data.digits, CLASSES, unseen.capsules, (1,), (2,)),
-    "cosine": (data.digits, CLASSES, unseen.cosine_classifier, (2,), (4,)),
-    "grid detector": (data.marked_cells, TAGS, unseen.grid_detector, (1,), (3,)),
-    "deconvolutions": (data.sharp_digits, VALUES, unseen.deconvolutions, (True,), (False,)),
-    "InstanceNorm": (data.ink, TAGS, unseen.instance_norm, (2,), (3,)),
-    "FractalNet": (data.digits, CLASSES, unseen.fractalnet, (2,), (3,)),
-    "bilinear pooling": (data.digits, CLASSES, unseen.bilinear_pooling, (1,), (2,)),
-    "quasi-recurrent": (data.digits, CLASSES, unseen.quasi_recurrent, (1,), (2,)),
-    "additive": (data.summed_curves, VALUES, unseen.additive_model, (2,), (3,)),
+    "bag of words": (data.topics, CLASSES, group_e.bag_of_words, (1,), (3,)),
+    "mixture density": (data.two_branches, OWN, group_e.MixtureDensity, (2, "tanh"), (3, "relu")),
+    "FiLM": (data.clusters, CLASSES, group_e.Modulated, (2,), (4,)),
+    "neural ODE": (data.clusters, CLASSES, group_e.Flow, (4, "tanh"), (6, "relu")),
+    "capsules": (data.digits, CLASSES, group_e.capsules, (1,), (2,)),
+    "cosine": (data.digits, CLASSES, group_e.cosine_classifier, (2,), (4,)),
+    "grid detector": (data.marked_cells, TAGS, group_e.grid_detector, (1,), (3,)),
+    "deconvolutions": (data.sharp_digits, VALUES, group_e.deconvolutions, (True,), (False,)),
+    "InstanceNorm": (data.ink, TAGS, group_e.instance_norm, (2,), (3,)),
+    "FractalNet": (data.digits, CLASSES, group_e.fractalnet, (2,), (3,)),
+    "bilinear pooling": (data.digits, CLASSES, group_e.bilinear_pooling, (1,), (2,)),
+    "quasi-recurrent": (data.digits, CLASSES, group_e.quasi_recurrent, (1,), (2,)),
+    "additive": (data.summed_curves, VALUES, group_e.additive_model, (2,), (3,)),
+}
+COUNTS = group_f.poisson_loss, group_f.poisson_constant
+_F = {
+    "DeepFM": (data.likes, TAGS, group_f.deep_fm, (1,), (3,)),
+    "ResNeXt": (data.digits, CLASSES, group_f.resnext, (2, True), (3, False)),
+    "vision Transformer": (data.digits, CLASSES, group_f.vision_transformer, (1,), (2,)),
+    "spatial attention": (data.digits, CLASSES, group_f.spatial_attention, (1,), (2,)),
+    "Gaussian units": (data.terrain, VALUES, group_f.gaussian_units, (1,), (3,)),
+    "pyramid": (data.ink, TAGS, group_f.pyramid, (1,), (2,)),
+    "dueling": (data.centred_waves, VALUES, group_f.dueling, (1,), (3,)),
+    "memory": (data.clusters, CLASSES, group_f.memory_network, (2,), (3,)),
+    "hypernetwork": (data.clusters, CLASSES, group_f.hypernetwork, (1,), (3,)),
+    "soft forest": (data.digits, CLASSES, group_f.soft_forest, (1,), (2,)),
+    "reversible": (data.clusters, CLASSES, group_f.reversible, (4,), (8,)),
+    "volumes": (data.digits, CLASSES, group_f.volumes, (1,), (2,)),
+    "minimal gated": (data.digits, CLASSES, group_f.minimal_gated, (4,), (8,)),
+    "Fourier features": (data.terrain, VALUES, group_f.fourier_features, (2,), (4,)),
+    "low rank": (data.digits, CLASSES, group_f.low_rank, (2,), (3,)),
+    "pointer": (data.largest_token, CLASSES, group_f.pointer, (1,), (3,)),
+    "TabNet": (data.clusters, CLASSES, group_f.tabnet, (2,), (3,)),
+    "AlexNet": (data.digits, CLASSES, group_f.alexnet, (1,), (2,)),
+    "concatenated ReLU": (data.clusters, CLASSES, group_f.concatenated_relu, (3,), (6,)),
+    "counts": (data.counts, COUNTS, group_f.count_model, (2,), (4,)),
 }
 WORKLOADS.update(
     (f"{family}, {optimizer}", Workload(family, partial(make, *size), samples, *task, optimizer))
-    for family, (samples, task, make, *sizes) in {**_VARIED, **_UNSEEN}.items()
+    for family, (samples, task, make, *sizes) in {**_D, **_E, **_F}.items()
     for optimizer, size in zip(("sgd", "adam"), sizes)
 )
 
-SET_ASIDE_FROM_ALL = tuple(_UNSEEN)
+SET_ASIDE_FROM_ALL = tuple(_F)
 SET_ASIDE_FIRST = ("U-Net", "VAE", "GRU", "pre-norm Transformer", "fine-tuning", "Module")
 SET_ASIDE = (
     *SET_ASIDE_FIRST,
     *("DenseNet", "MobileNet", "mixer", "dilated", "recommender", "highway", "sets and graphs"),
-    *("Elman", *_VARIED, *_UNSEEN),
+    *("Elman", *_D, *_E, *_F),
 )

@@ -210,3 +210,18 @@ def summed_curves():
     """Two features, and the sum of a curve in each."""
     x = np.random.RandomState(0).randn(6000, 2)
     return shuffled(x, np.sin(2 * x[:, :1]) + np.abs(x[:, 1:]))
+
+
+@cache
+def largest_token():
+    """Six different tokens, and where the largest is."""
+    tokens = np.random.RandomState(0).rand(6000, 20).argsort(axis=1)[:, :6]
+    return shuffled(tokens, tokens.argmax(axis=1))
+
+
+@cache
+def counts():
+    """Four features, and a count whose rate depends on three."""
+    stream = np.random.RandomState(0)
+    x = stream.randn(6000, 4)
+    return shuffled(x, stream.poisson(np.exp(np.tanh(x[:, :1] * x[:, 1:2]) + x[:, 2:3] / 2)))

@@ -1,13 +1,13 @@
-"""The nets of group E, on which nothing was tuned, not even `diagnose`."""
+"""The nets of group E, on which only `diagnose` was tuned."""
 
 import mxinit  # noqa: F401  (before mxnet, for Python 3.12)
 
 from mxnet import gluon
 from mxnet.gluon import nn
 
-from .more_nets import apply, per_position
+from .group_c import apply, per_position
+from .group_d import side_by_side
 from .nets import Residual, chain, conv, dense, normalized
-from .varied_nets import side_by_side
 
 
 def swapped(first, second):

@@ -6,7 +6,7 @@ from mxnet import gluon
 from mxnet.gluon import nn
 from mxnet.gluon.contrib.nn import HybridConcurrent
 
-from .more_nets import apply
+from .group_c import apply
 from .nets import chain, conv, dense
 
 
