@@ -227,7 +227,7 @@ COUNTS = group_f.poisson_loss, group_f.poisson_constant
 _F = {
     "DeepFM": (data.likes, TAGS, group_f.deep_fm, (1,), (3,)),
     "ResNeXt": (data.digits, CLASSES, group_f.resnext, (2, True), (3, False)),
-    "vision Transformer": (data.digits, CLASSES, group_f.vision_transformer, (1,), (2,)),
+    "ViT": (data.digits, CLASSES, group_f.vision_transformer, (1,), (2,)),
     "spatial attention": (data.digits, CLASSES, group_f.spatial_attention, (1,), (2,)),
     "Gaussian units": (data.terrain, VALUES, group_f.gaussian_units, (1,), (3,)),
     "pyramid": (data.ink, TAGS, group_f.pyramid, (1,), (2,)),

@@ -22,7 +22,7 @@ from .findings import ERROR, OF_THE_START, SIGNAL_LOST, WARNING, Finding, ranked
 from .rate import learning_rate, rate_beside
 from .signal import along_main_paths
 from .task import Task
-from .trials import BatchTrials
+from .trials import BatchTrials, is_wild
 
 Verdict = tuple[list[Finding], list[str]]  # the findings, and what was left unchecked
 
@@ -52,7 +52,7 @@ def by_training(
         return _settled(found, errors, trace, trials)
     finding = learning_rate(trials, trace.layers[-1].name)
     if not (finding or is_spent or trials.falls(trials.given)):
-        finding = _collapse(trials)
+        finding = _standstill(trials)
     if finding or trials.falls(trials.given):
         return [*found, *filter(None, [finding])], []
     return found, ["the learning rate, as a short trial is too short to tell."]
@@ -75,8 +75,9 @@ def _settled(found: list[Finding], errors: set[str], trace: Trace, trials: Batch
     if working and not (errors and trials.may_mislead):
         # The weights of a dead branch get no gradient, though the net learns through another.
         kinds = (*_DOUBTS, *["no_gradient"] * ("dead_units" in errors))
-        remark = f" Still, it learned in a short trial at a rate of {working.rate:g}."
         layer, given = trace.layers[-1].name, trials.given
+        other_rate = f" at a rate of {working.rate:g}" * (working is not given)
+        remark = f" Still, it learned in a short trial{other_rate}."
         if working is given or trials.falls(given):
             rate = learning_rate(trials, layer)
         else:
@@ -98,24 +99,31 @@ def _graded(
     ]
 
 
-def _collapse(trials: BatchTrials) -> Finding | None:
-    """A start that looks sound, and loses its signal in the first steps."""
+def _standstill(trials: BatchTrials) -> Finding | None:
+    """A start that looks sound, and still makes no use of the input by the end of the trial."""
     given = trials.given
-    trials.learns_in_time(given, limit.NO_USE)
+    trials.learns_in_a_hurry(given, limit.NO_USE)
     if given.has_exploded or trials.use(given) > limit.NO_USE:
         return None
     end = trials.trace_after(given)
-    lost = next(
-        (f for f in ranked(along_main_paths(end, True)[0], end) if f.kind in SIGNAL_LOST), None
+    story = (
+        f"The start looks sound, but after {len(given.losses)} steps at a rate of {given.rate:g}"
     )
-    if not lost:
+    for found in ranked(along_main_paths(end, True)[0], end):
+        if found.kind in SIGNAL_LOST:
+            message = (
+                f"{story} the signal is lost at {found.layer}, and the output no longer depends "
+                "on the input. Lower the rate, or start from mxinit.suggest."
+            )
+            return replace(found, severity=ERROR, message=message)
+    if trials.is_slow or is_wild(given) or trials.use(given) > limit.NO_USE_AT_ALL:
         return None
     message = (
-        f"The start looks sound, but after {len(given.losses)} steps at a rate of {given.rate:g} "
-        f"the signal is lost at {lost.layer}, and the output no longer depends on the input. "
-        "Lower the rate, or start from mxinit.suggest."
+        f"{story} the loss is {given.losses[-1]:.3g}, and no higher if the samples swap their "
+        "outputs. So the net has not begun to learn. Check that the labels belong to their "
+        "samples, and let mxinit.compare try other starts and rates."
     )
-    return replace(lost, severity=ERROR, message=message)
+    return Finding("no_learning", ERROR, end.layers[-1].name, given.losses[-1], message)
 
 
 def _fresh_start(replica: Replica, batch: Batch) -> dict[str, Any]:

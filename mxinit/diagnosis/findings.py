@@ -26,7 +26,7 @@ _TIERS = (
     ("non_finite", "no_gradient"),
     OF_THE_START[6:],
     ("high_loss",),
-    ("rate_too_low",),
+    ("rate_too_low", "no_learning"),
 )
 # These are symptoms only of the kinds given. Without one of those, they are a cause themselves.
 _SYMPTOMS_OF = {

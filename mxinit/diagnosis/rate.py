@@ -22,7 +22,9 @@ def learning_rate(trials: BatchTrials, layer: str) -> Finding | None:
     way, jump = (-1, 2) if is_high else (1, min(round(2 * math.log10(factor)), 10))
     rate = given.rate or 1e-9
     tried: list[Trial] = []
-    while trials.has_room() and not any(map(trials.falls, tried)):
+    # A usual rate is seldom far too low, so some steps are saved for the start.
+    most = math.inf if is_high or trials.is_slow else 2
+    while trials.has_room() and len(tried) < most and not any(map(trials.falls, tried)):
         rate = notches(rate, way * jump)
         tried.append(trials.at(rate))
         way, jump = (-1, 1 + is_high) if tried[-1].diverges else (way, 2)

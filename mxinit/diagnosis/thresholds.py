@@ -39,8 +39,10 @@ LEAST_PROGRESS = 0.05  # the share by which a trial has to beat the start and a 
 LEAST_PROGRESS_AFTER_A_SPIKE = 0.5
 SMALL_SPIKE = 0.25  # the rise in loss from which a rate that does not work counts as too high
 # The share by which the loss rises with other samples' outputs. To outweigh an error takes more.
-NO_USE, LEAST_USE, CLEAR_USE = 0.01, 0.05, 0.3
+NO_USE_AT_ALL, PLATEAU_USE, NO_USE = 1e-5, 0.001, 0.01
+LEAST_USE, CLEAR_USE = 0.05, 0.3
 LEAST_USE_IN_A_RUN = 0.03  # over many batches, which cannot be learned by heart
+HURRY, MOST_HURRIED_RATE = 3, 1  # the factor on SGD's rate on a plateau, and its limit
 LEAST_BATCH_TO_SPLIT = 32
 HEALTHY_DROP = 0.3  # of the loss, in a short trial at a good rate
 RATE_TOO_LOW, RATE_FAR_TOO_LOW = 100, 1000  # the factor up to a rate that works

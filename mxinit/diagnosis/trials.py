@@ -59,6 +59,8 @@ class BatchTrials:
         self.is_warming_up = bool(getattr(schedule, "warmup_steps", 0))
         rate = getattr(schedule, "base_lr_orig", optimizer.lr)
         self.given = self._begin(schedule.base_lr if rate is None else rate)
+        #: Whether the rate may be too low for a trial to say anything about the start.
+        self.is_slow = self.is_warming_up or self.given.rate < _usual_rate(optimizer)
 
     def at(self, rate: float) -> Trial:
         """A short trial at `rate`, which does not keep its weights."""
@@ -155,18 +157,32 @@ class BatchTrials:
             return given
         if self._is_wrecked(given):
             rates = [min(notches(usual, 2), notches(given.rate, -2))]
-            rates += [notches(rates[0], count) for count in (-2, -4, -6)]
-        elif self.is_warming_up or given.rate < usual:
-            rates = [max(usual, given.rate)]
+            rates += [notches(rates[0], count) for count in (-2, -4, -6)] * given.has_exploded
         else:
-            rates = []
+            rates = [max(usual, given.rate)] * self.is_slow
         for rate in rates:
             if not self.has_room():
                 return None
             trial = self._begin(rate, scheduled=False)
-            if not self._is_wrecked(trial) and self.learns_in_time(trial, least_use):
+            if self.learns(trial, least_use):
                 return trial
-        return given if self.learns_in_time(given, least_use) else None
+            # The steps that are left go to a given run that may yet outlive its spike.
+            is_the_best_hope = given.has_exploded or rate >= given.rate
+            if is_the_best_hope and not self._is_wrecked(trial):
+                return trial if self.learns_in_a_hurry(trial, least_use) else None
+        return given if self.learns_in_a_hurry(given, least_use) else None
+
+    def learns_in_a_hurry(self, trial: Trial, least_use: float) -> bool:
+        """SGD crawls over a plateau, where a higher rate takes the same path in fewer steps."""
+        assert trial.training
+        is_sgd = isinstance(self._optimizer, (mx.optimizer.SGD, mx.optimizer.NAG))
+        if is_sgd and not is_wild(trial) and abs(self.use(trial)) < limit.PLATEAU_USE:
+            hurried = min(limit.HURRY * trial.rate, limit.MOST_HURRIED_RATE)
+            set_rate(trial.training.optimizer, max(hurried, trial.rate))
+            while self.has_room() and not trial.has_exploded and self.use(trial) < limit.NO_USE:
+                self._go_on(trial)
+            set_rate(trial.training.optimizer, trial.rate)
+        return self.learns_in_time(trial, least_use)
 
 
 def is_wild(trial: Trial, rise: float = 1) -> bool:

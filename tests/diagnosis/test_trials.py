@@ -32,7 +32,7 @@ def diagnosed_and_trained(work, init, rate):
         ("LSTM, 2 layers", mxinit.Uniform(0.1)),  # by them, a warning
     ],
 )
-@pytest.mark.parametrize(("optimizer", "rate"), [("sgd", 0.3), ("adam", 0.01)])
+@pytest.mark.parametrize(("optimizer", "rate"), [("sgd", 0.1), ("adam", 0.01)])
 def test_a_weak_start_is_an_error_only_if_it_stops_this_optimizer(name, init, optimizer, rate):
     work = dataclasses.replace(WORKLOADS[name], optimizer=optimizer)
     result, left = diagnosed_and_trained(work, init, rate)
@@ -111,10 +111,25 @@ def test_a_cleared_start_still_gets_its_rate_checked():
     assert "rate_too_low" in [finding.kind for finding in result.findings]
 
 
-def test_a_task_with_almost_nothing_to_learn_is_no_error():
-    stream = np.random.RandomState(0)
-    x, label = stream.randn(4096, 4), stream.randint(2, size=4096)
-    assert judged(dense(1, 2, width=8), x, label, optimizer=mx.optimizer.SGD()).ok
+@pytest.mark.parametrize(("init", "trains"), [(mxinit.Uniform(), False), (Kaiming(), True)])
+def test_a_net_that_does_not_learn_is_an_error_even_if_no_layer_stands_out(init, trains):
+    result, left = diagnosed_and_trained(WORKLOADS["bilinear pooling, sgd"], init, 0.01)
+    assert [finding.kind for finding in result.findings] == ["no_learning"] * (not trains)
+    assert left < 0.3 if trains else left > 0.98
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_task_with_little_to_learn_is_no_error(seed):
+    stream = np.random.RandomState(seed)
+    x = stream.randn(4096, 4)
+    label = x[:, 0] + 10 * stream.randn(4096) > 0
+    assert judged(dense(1, 2, width=8), x, 1.0 * label, optimizer=mx.optimizer.SGD()).ok
+
+
+def test_a_plateau_that_sgd_leaves_only_after_100_steps_is_no_error():
+    work = WORKLOADS["ShuffleNet, sgd"]
+    result, left = diagnosed_and_trained(work, mxinit.Normal(0.003), 0.01)
+    assert left < 0.2 and result.ok and result.findings[0].kind == "vanishing_signal"
 
 
 def test_a_spike_that_the_run_outlives_is_a_warning():
