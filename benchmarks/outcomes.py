@@ -15,7 +15,7 @@ import mxinit
 import numpy as np
 from tqdm import tqdm
 
-from benchmarks.workloads import SET_ASIDE, WORKLOADS
+from benchmarks.workloads import FOR_DIAGNOSE_ONLY, SET_ASIDE, WORKLOADS
 
 FOLDER = Path("results/outcomes")
 STEPS = 300
@@ -76,13 +76,14 @@ def share(name, loss, best):
     return max((constant - loss) / (constant - best), 0)
 
 
-def chosen_workloads(description, set_aside=SET_ASIDE):
+def chosen_workloads(description, set_aside=SET_ASIDE, left_out=FOR_DIAGNOSE_ONLY):
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("names", nargs="*", help='parts of names, "tuning" or "aside"')
     wanted = parser.parse_args().names
     return [
         name
         for name, work in WORKLOADS.items()
+        if work.family not in left_out
         if not wanted
         or any(part in name for part in wanted)
         or ("aside" if work.family in set_aside else "tuning") in wanted

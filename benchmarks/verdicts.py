@@ -8,6 +8,7 @@ diagnosed at the usual rate. Every start is diagnosed without the optimizer too.
 
 from collections import Counter
 from functools import partial
+from statistics import median
 
 import mxinit
 
@@ -84,11 +85,25 @@ def judged_faults(name):
 
 
 def slowdown(name):
+    """The time over `record`'s: without the optimizer, and with it, less 100 plain steps."""
     work = WORKLOADS[name]
     model, (data, task) = work.started(suggestion(name)), work.task()
+    # A tiny start is the likeliest to need all the steps.
+    weak = Patient(
+        work,
+        work.started(POOR_STARTS["tiny"]),
+        list(data),
+        **task,
+        rate=USUAL_RATES[work.optimizer],
+    )
+    step, batch = (
+        work.stepper(work.started(suggestion(name)), 1e-12)[0],
+        next(work.batches(size=128)),
+    )
     calls = {call: partial(call, model, *data, **task) for call in (mxinit.diagnose, mxinit.record)}
-    ours, baseline = medians(calls, 5).values()
-    return ours / baseline
+    calls.update(trials=weak.diagnosis, steps=lambda: [step(*batch) for _ in range(100)])
+    ours, baseline, with_trials, steps = medians(calls, 5).values()
+    return ours / baseline, (with_trials - steps) / baseline
 
 
 def judge(name):
@@ -96,7 +111,7 @@ def judge(name):
 
 
 def main():
-    names = outcomes.chosen_workloads(__doc__, SET_ASIDE_FROM_ALL)
+    names = outcomes.chosen_workloads(__doc__, SET_ASIDE_FROM_ALL, left_out=())
     results = dict(zip(names, outcomes.on_each_core(judge, names)))
     for title, group in outcomes.groups(names, SET_ASIDE_FROM_ALL).items():
         total, hits = Counter(), Counter()
@@ -119,8 +134,10 @@ def main():
                     print(f"  not named: {name}, {fault}, {first}")
         for key in sorted(total):
             print(f"{key}: {hits[key]} of {total[key]} ({hits[key] / total[key]:.1%})")
-        times = sorted(map(slowdown, group))
-        print(f"time over record's: median {times[len(times) // 2]:.1f}, most {times[-1]:.1f}")
+        for call, times in zip(
+            ("without it", "with it, less 100 steps"), zip(*map(slowdown, group))
+        ):
+            print(f"time over record's, {call}: median {median(times):.1f}, most {max(times):.1f}")
 
 
 if __name__ == "__main__":

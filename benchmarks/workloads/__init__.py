@@ -253,9 +253,10 @@ WORKLOADS.update(
 )
 
 SET_ASIDE_FROM_ALL = tuple(_F)
+FOR_DIAGNOSE_ONLY = (*_E, *_F)
 SET_ASIDE_FIRST = ("U-Net", "VAE", "GRU", "pre-norm Transformer", "fine-tuning", "Module")
 SET_ASIDE = (
     *SET_ASIDE_FIRST,
     *("DenseNet", "MobileNet", "mixer", "dilated", "recommender", "highway", "sets and graphs"),
-    *("Elman", *_D, *_E, *_F),
+    *("Elman", *_D),
 )

@@ -51,7 +51,7 @@ def by_training(
     if is_in_doubt:
         return _settled(found, errors, trace, trials)
     finding = learning_rate(trials, trace.layers[-1].name)
-    if not (finding or is_spent or trials.falls(trials.given)):
+    if trials.has_pairs and not (finding or is_spent or trials.falls(trials.given)):
         finding = _standstill(trials)
     if finding or trials.falls(trials.given):
         return [*found, *filter(None, [finding])], []
@@ -116,7 +116,12 @@ def _standstill(trials: BatchTrials) -> Finding | None:
                 "on the input. Lower the rate, or start from mxinit.suggest."
             )
             return replace(found, severity=ERROR, message=message)
-    if trials.is_slow or is_wild(given) or trials.use(given) > limit.NO_USE_AT_ALL:
+    if (
+        trials.is_slow
+        or is_wild(given)
+        or trials.falls(given)
+        or trials.use(given) > limit.NO_USE_AT_ALL
+    ):
         return None
     message = (
         f"{story} the loss is {given.losses[-1]:.3g}, and no higher if the samples swap their "

@@ -6,11 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from ..measure.record import Recording
 from ..model import Model, Replica, in_worker, open_ready, replicate
-from ..model.arrays import arrays_in, as_numpy
 from ..model.batch import Batch
 from ..model.objective import Loss
 from .by_training import by_training
@@ -63,7 +60,7 @@ class Examination:
     def __init__(self, replica: Replica, batch: Batch, loss: Loss | None, optimizer: Any) -> None:
         seen = Recording(replica, batch, loss)
         self.trace, self.constant = seen.trace, math.inf
-        found, self.skipped = along_main_paths(self.trace, is_varied(batch))
+        found, self.skipped = along_main_paths(self.trace, batch.is_varied)
         self.found: list[Finding] = found
         broken = non_finite(self.trace)
         has_loss = self.trace.loss is not None
@@ -106,10 +103,3 @@ class Examination:
     def diagnosis(self) -> Diagnosis:
         """The findings, causes first."""
         return Diagnosis(ranked(self.found, self.trace), tuple(self.skipped), self.trace)
-
-
-def is_varied(batch: Batch) -> bool:
-    """Whether the batch has different samples."""
-    dense = (np.atleast_1d(as_numpy(x)) for x in arrays_in(batch.inputs) if x.stype == "default")
-    sparse = any(x.stype != "default" and x.shape[0] > 1 for x in arrays_in(batch.inputs))
-    return sparse or any((values != values[0]).any() for values in dense)

@@ -53,6 +53,9 @@ class BatchTrials:
         self._batch, self._held_out = parts[0], parts[1:]
         #: Whether a trial that learns may have done so by heart, for all that can be measured.
         self.may_mislead = ceiling < math.inf and not self._held_out
+        has_labels = batch.label is not None or loss is None
+        #: Whether there are different samples with different labels, so that their order matters.
+        self.has_pairs = has_labels and constant < math.inf and batch.is_varied
         self._left, self._fast_loss = limit.MOST_TRIAL_STEPS, hybridized(loss)
         self._uses: dict[Trial, dict[int, float]] = {}  # by the number of steps
         schedule = optimizer.lr_scheduler
@@ -116,8 +119,7 @@ class BatchTrials:
 
     def use(self, trial: Trial) -> float:
         """What it has learned beyond each output's average, which even a dead net can learn."""
-        has_no_labels = self._batch.label is None and self._loss is not None
-        if has_no_labels or self._constant == math.inf:  # then the outputs' order cannot matter
+        if not self.has_pairs:
             return self._progress(trial)
         uses, steps = self._uses.setdefault(trial, {}), len(trial.losses)
         if steps not in uses:
@@ -170,6 +172,7 @@ class BatchTrials:
             is_the_best_hope = given.has_exploded or rate >= given.rate
             if is_the_best_hope and not self._is_wrecked(trial):
                 return trial if self.learns_in_a_hurry(trial, least_use) else None
+            trial.training = None
         return given if self.learns_in_a_hurry(given, least_use) else None
 
     def learns_in_a_hurry(self, trial: Trial, least_use: float) -> bool:

@@ -97,13 +97,15 @@ def use_of_the_input(replica: Replica, batches: Sequence[Batch], loss: Loss | No
     A net that has learned only the labels' average scores 0, whatever its loss is.
     """
     axes = axes_of(replica.graph.flow, batches[0].sample_axis)
-    heads = set(replica.graph.heads)
+    # Each by another step, or two towers that are matched with each other would stay matched.
+    heads = {node: place for place, node in enumerate(replica.graph.heads)}
 
     def shifted(node: Node, inputs: list[NDArray], run: Operator) -> list[NDArray]:
         outputs = run(inputs)
         if node in heads:
             axis = axes[node][0]
-            order = np.roll(np.arange(outputs[0].shape[axis]), 1)
+            count = outputs[0].shape[axis]
+            order = np.roll(np.arange(count), 1 + heads[node] % max(count - 1, 1))
             outputs[0] = mx.nd.take(classic(outputs[0]), mx.nd.array(order), axis)
         return outputs
 

@@ -33,6 +33,14 @@ class Batch:
         """The number of samples."""
         return int(arrays_in(self.inputs)[0].shape[self.sample_axis])
 
+    @property
+    def is_varied(self) -> bool:
+        """Whether the samples differ."""
+        arrays = arrays_in(self.inputs)
+        dense = (np.atleast_1d(as_numpy(x)) for x in arrays if x.stype == "default")
+        sparse = any(x.stype != "default" and x.shape[0] > 1 for x in arrays)
+        return sparse or any((values != values[0]).any() for values in dense)
+
     def take(self, rows: np.ndarray) -> Batch:
         """Those samples, of each dense array that has an axis as long as the batch."""
 

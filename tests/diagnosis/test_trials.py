@@ -126,6 +126,30 @@ def test_a_task_with_little_to_learn_is_no_error(seed):
     assert judged(dense(1, 2, width=8), x, 1.0 * label, optimizer=mx.optimizer.SGD()).ok
 
 
+def test_two_towers_that_are_matched_with_each_other_are_seen_to_learn():
+    class Towers(mx.gluon.HybridBlock):
+        def __init__(self):
+            super().__init__()
+            self.top, self.bottom = dense(3, 16), dense(3, 16)
+
+        def hybrid_forward(self, F, x):
+            top, bottom = F.split(x, 2, axis=1)
+            return self.top(top), self.bottom(bottom)
+
+    def matching(outputs, label):
+        return CE(mx.nd.dot(*outputs, transpose_b=True), label)
+
+    settings = {"init": mxinit.Normal(0.02), "optimizer": mx.optimizer.Adam(0.003)}
+    result = judged(Towers(), X[:32], np.arange(32), matching, **settings)
+    assert result.ok and "Still, it learned" in result.findings[0].message
+
+
+def test_a_weak_start_can_learn_from_a_single_sample():
+    settings = {"init": mxinit.Normal(0.01), "optimizer": mx.optimizer.Adam()}
+    result = judged(dense(3, 64), X[:1], X[:1], mx.gluon.loss.L2Loss(), **settings)
+    assert result.ok and "Still, it learned" in result.findings[0].message
+
+
 def test_a_plateau_that_sgd_leaves_only_after_100_steps_is_no_error():
     work = WORKLOADS["ShuffleNet, sgd"]
     result, left = diagnosed_and_trained(work, mxinit.Normal(0.003), 0.01)
