@@ -134,8 +134,9 @@ def main():
                     print(f"  not named: {name}, {fault}, {first}")
         for key in sorted(total):
             print(f"{key}: {hits[key]} of {total[key]} ({hits[key] / total[key]:.1%})")
+        timed = group if title == "set aside" else ()
         for call, times in zip(
-            ("without it", "with it, less 100 steps"), zip(*map(slowdown, group))
+            ("without it", "with it, less 100 steps"), zip(*map(slowdown, timed))
         ):
             print(f"time over record's, {call}: median {median(times):.1f}, most {max(times):.1f}")
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -73,8 +72,6 @@ def _settled(found: list[Finding], errors: set[str], trace: Trace, trials: Batch
     """Warnings if the net learns, and errors if it does not."""
     working = trials.first_that_learns(limit.CLEAR_USE if errors else limit.LEAST_USE)
     if working and not (errors and trials.may_mislead):
-        # The weights of a dead branch get no gradient, though the net learns through another.
-        kinds = (*_DOUBTS, *["no_gradient"] * ("dead_units" in errors))
         layer, given = trace.layers[-1].name, trials.given
         other_rate = f" at a rate of {working.rate:g}" * (working is not given)
         remark = f" Still, it learned in a short trial{other_rate}."
@@ -82,19 +79,17 @@ def _settled(found: list[Finding], errors: set[str], trace: Trace, trials: Batch
             rate = learning_rate(trials, layer)
         else:
             rate = rate_beside(working, trials, layer)
-        return [*_graded(found, kinds, WARNING, remark), *filter(None, [rate])], []
+        return [*_graded(found, WARNING, remark), *filter(None, [rate])], []
     # A trained net may have little left to learn.
     if not (errors or trace.has_trained or trials.is_taking_off()):
         remark = " In a short trial with this optimizer, the net did not learn."
-        found = _graded(found, _DOUBTS, ERROR, remark)
+        found = _graded(found, ERROR, remark)
     return found, ["the learning rate, as the start has to be mended first."]
 
 
-def _graded(
-    found: list[Finding], kinds: Collection[str], severity: str, remark: str
-) -> list[Finding]:
+def _graded(found: list[Finding], severity: str, remark: str) -> list[Finding]:
     return [
-        replace(f, severity=severity, message=f.message + remark) if f.kind in kinds else f
+        replace(f, severity=severity, message=f.message + remark) if f.kind in _DOUBTS else f
         for f in found
     ]
 

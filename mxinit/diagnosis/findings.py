@@ -24,8 +24,7 @@ _TIERS = (
     ("rate_too_high",),
     OF_THE_START[:6],
     ("non_finite", "no_gradient"),
-    OF_THE_START[6:],
-    ("high_loss",),
+    (*OF_THE_START[6:], "high_loss"),
     ("rate_too_low", "no_learning"),
 )
 # These are symptoms only of the kinds given. Without one of those, they are a cause themselves.

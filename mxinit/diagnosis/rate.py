@@ -55,5 +55,8 @@ def rate_beside(working: Trial, trials: BatchTrials, layer: str) -> Finding | No
         f"At a rate of {given.rate:g}, the loss stays at {given.losses[-1]:.3g} for "
         f"{len(given.losses)} steps. {remedy}"
     )
-    severity = ERROR if factor >= limit.RATE_FAR_TOO_LOW else WARNING
+    is_fatal = factor >= limit.RATE_FAR_TOO_LOW
+    if is_fatal and not trials.is_slow:  # it may only be on a plateau
+        is_fatal = not trials.learns_in_a_hurry(given, limit.NO_USE)
+    severity = ERROR if is_fatal else WARNING
     return Finding("rate_too_low", severity, layer, working.rate, message)

@@ -126,10 +126,13 @@ def constant_output(route: Route) -> Finding | None:
 def dead_units(route: Route) -> Finding | None:
     """The first rectifier of which nearly all units are off for the whole batch."""
     layer = _first(route.layers, lambda x: x.is_rectifier and x.dead > limit.MOST_DEAD)
-    if not layer:
-        return None
+    return dead_layer(layer, route.trace) if layer else None
+
+
+def dead_layer(layer: LayerStats, trace: Trace) -> Finding:
+    """The finding for a rectifier that is known to be dead."""
     advice = "Start the layer before it with zero biases and weights of mean 0, such as Kaiming()."
-    if route.trace.has_trained:
+    if trace.has_trained:
         advice = "In training, that comes of too high a rate: start again with a lower one."
     message = (
         f"{layer.dead:.0%} of the units of {layer.name} are zero for every sample, and a dead "

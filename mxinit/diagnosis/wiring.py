@@ -14,11 +14,12 @@ from ..measure.statistics import order_along
 from ..model import Replica
 from ..model.arrays import arrays_in, as_numpy, classic, map_arrays, to_mxnet
 from ..model.batch import Batch
-from ..model.nodes import Node, Operator
+from ..model.nodes import Node, Operator, upstream
 from ..model.objective import Loss
 from ..model.training import Training
 from . import thresholds as limit
 from .findings import ERROR, WARNING, Finding
+from .signal import dead_layer
 
 _LAYOUT = "A recurrent layer's default layout is TNC: for (batch, time, features), pass 'NTC'."
 
@@ -44,6 +45,11 @@ def no_gradient(
     reached = [node for node, name in seen.names.items() if trace[name].grad_norm]
     starts = [n for n in graph.flow if n.weight in idle and n.recorded]
     cut = [n for n in starts if not reached or not graph.downstream([n]).isdisjoint(reached)]
+    dead = [
+        n for n, name in seen.names.items() if trace[name].is_rectifier and trace[name].dead == 1
+    ]
+    if cut and {*upstream(dead), *graph.downstream(dead)}.issuperset(cut):
+        return dead_layer(trace[seen.names[dead[0]]], trace)  # which may lie off the main path
     first = idle[cut[-1].weight or ""] if cut else next(iter(idle.values()))
     cause = "The loss does not depend on it, or it runs under autograd.pause."
     if cut:

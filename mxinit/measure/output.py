@@ -58,7 +58,10 @@ class Tail:
         self._units = {node: axes[node][1] % len(node.shape) for node in self.now}
         labels = list(map(as_numpy, arrays_in(batch.label)))
         self.has_one_label = bool(labels) and all(x.min() == x.max() for x in labels)
-        self.units = min((node.shape[axis] for node, axis in self._units.items()), default=0)
+        widths = [node.shape[axis] for node, axis in self._units.items()]
+        # The classes may be made after the last layers, by a reshape or a product.
+        widths += [node.shape[-1] for node in graph.outputs if len(node.shape) > 1]
+        self.units = min(widths, default=0)
 
     def loss(self, values: Values, labels: dict[int, np.ndarray] | None = None) -> float:
         """The mean loss, if the outputs were `values` and some of the label arrays `labels`."""

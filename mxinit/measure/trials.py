@@ -98,16 +98,16 @@ def use_of_the_input(replica: Replica, batches: Sequence[Batch], loss: Loss | No
     """
     axes = axes_of(replica.graph.flow, batches[0].sample_axis)
     # Each by another step, or two towers that are matched with each other would stay matched.
-    heads = {node: place for place, node in enumerate(replica.graph.heads)}
+    exits = {node: place for place, node in enumerate(replica.graph.exits)}
 
     def shifted(node: Node, inputs: list[NDArray], run: Operator) -> list[NDArray]:
         outputs = run(inputs)
-        if node in heads:
+        if node in exits:
             axis = axes[node][0]
             count = outputs[0].shape[axis]
-            order = np.roll(np.arange(count), 1 + heads[node] % max(count - 1, 1))
+            order = np.roll(np.arange(count), 1 + exits[node] % max(count - 1, 1))
             outputs[0] = mx.nd.take(classic(outputs[0]), mx.nd.array(order), axis)
         return outputs
 
     real, confused = (mean_loss(replica, batches, loss, visit) for visit in (just_run, shifted))
-    return (confused - real) / (abs(confused) or 1) if heads else 1.0
+    return (confused - real) / (abs(confused) or 1) if exits else 1.0

@@ -94,6 +94,13 @@ class Graph:
         return [node for node in self.flow if node.kind in WEIGHTED and node not in inner]
 
     @cached_property
+    def exits(self) -> list[Node]:
+        """The heads, and the earlier layers that reach an output around them."""
+        weighted = [node for node in self.flow if node.kind in WEIGHTED]
+        read = {source for node in upstream(self.outputs, weighted) for source in node.sources}
+        return [node for node in weighted if node in read or node in self.heads]
+
+    @cached_property
     def main_paths(self) -> list[list[Node]]:
         """For each output, the way to it through the most layers, from the input on.
 

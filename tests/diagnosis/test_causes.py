@@ -288,3 +288,19 @@ def test_the_rate_of_a_schedule_is_checked():
 def test_units_that_follow_one_feature_are_no_fault_if_the_data_has_only_one():
     line = np.linspace(-1, 1, 128).reshape(-1, 1)
     assert judged(dense(2, 1, "tanh"), line, None, None).findings == ()
+
+
+def test_a_class_too_many_is_found_where_the_last_layer_is_wider_than_the_output():
+    def pooled():
+        return then(lambda F, x: F.sum(F.reshape(x, (0, 10, 4)), axis=2), 40)
+
+    assert judged(pooled(), label=Y + 1).findings[0].kind == "bad_label"
+    assert judged(pooled()).ok
+
+
+def test_far_labels_are_named_before_the_uneven_gradient_that_they_cause():
+    work = WORKLOADS["dueling, sgd"]
+    (x,), task = work.task()
+    net = work.started(mxinit.suggest(work.make(), x, **task))
+    found = diagnose(net, x, label=task["label"] + 2000, loss=task["loss"]).findings
+    assert [finding.kind for finding in found] == ["high_loss", "exploding_gradient"]

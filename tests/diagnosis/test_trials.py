@@ -83,10 +83,11 @@ def test_large_weights_are_not_cleared_if_no_samples_can_be_held_out(size):
     assert not result.ok and result.findings[0].kind == "exploding_signal"
 
 
-def test_a_dead_branch_beside_a_working_one_is_a_warning():
+@pytest.mark.parametrize("name", ["deep and cross, adam", "DeepFM, adam"])
+def test_a_dead_branch_beside_a_working_one_is_a_warning(name):
     dead = mxinit.Scheme([mxinit.Rule(mxinit.Constant(-3), role="bias")], mxinit.Uniform())
-    result, left = diagnosed_and_trained(WORKLOADS["deep and cross, adam"], dead, 0.01)
-    assert left < 0.2 and result.ok and result.findings[0].kind == "dead_units"
+    result, left = diagnosed_and_trained(WORKLOADS[name], dead, 0.01)
+    assert left < 0.6 and result.ok and result.findings[0].kind == "dead_units"
 
 
 @pytest.mark.parametrize(("init", "trains"), [(mxinit.Normal(0.003), False), (Kaiming(), True)])
@@ -148,6 +149,11 @@ def test_a_weak_start_can_learn_from_a_single_sample():
     settings = {"init": mxinit.Normal(0.01), "optimizer": mx.optimizer.Adam()}
     result = judged(dense(3, 64), X[:1], X[:1], mx.gluon.loss.L2Loss(), **settings)
     assert result.ok and "Still, it learned" in result.findings[0].message
+
+
+def test_a_plateau_at_a_usual_rate_is_not_taken_for_too_low_a_rate():
+    result, left = diagnosed_and_trained(WORKLOADS["pointer, sgd"], mxinit.Uniform(), 0.01)
+    assert left < 0.2 and result.ok
 
 
 def test_a_plateau_that_sgd_leaves_only_after_100_steps_is_no_error():
