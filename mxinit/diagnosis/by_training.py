@@ -26,6 +26,10 @@ from .trials import BatchTrials, is_wild
 Verdict = tuple[list[Finding], list[str]]  # the findings, and what was left unchecked
 
 _DOUBTS = (*OF_THE_START, "high_loss")  # the findings that a trial can settle
+_NEEDS_MORE_SAMPLES = (
+    "whether the net learns more than this batch by heart: pass at least "
+    f"{limit.LEAST_BATCH_TO_SPLIT} different samples, with a label for each along the same axis."
+)
 
 
 def by_training(
@@ -48,7 +52,16 @@ def by_training(
     constant = task.constant[1] if task else math.inf
     trials = BatchTrials(replica, batch, loss, optimizer, constant, ceiling)
     if is_in_doubt:
-        return _settled(found, errors, trace, trials)
+        found, skipped = _settled(found, bool(errors), trace, trials)
+    else:
+        found, skipped = _rated(found, is_spent, trace, trials)
+    if not skipped and trials.is_still_warming_up():
+        skipped.append("the peak of the rate's schedule, as the trial ends during the warm-up.")
+    return found, skipped
+
+
+def _rated(found: list[Finding], is_spent: bool, trace: Trace, trials: BatchTrials) -> Verdict:
+    """The check of the rate, where the start is not in doubt."""
     finding = learning_rate(trials, trace.layers[-1].name)
     if trials.has_pairs and not (finding or is_spent or trials.falls(trials.given)):
         finding = _standstill(trials)
@@ -68,28 +81,33 @@ def _held_out_ceiling(task: Task, is_error: bool) -> float:
     return min(most, (loss + task.constant[1]) / 2) if is_error else most
 
 
-def _settled(found: list[Finding], errors: set[str], trace: Trace, trials: BatchTrials) -> Verdict:
+def _settled(found: list[Finding], is_error: bool, trace: Trace, trials: BatchTrials) -> Verdict:
     """Warnings if the net learns, and errors if it does not."""
-    working = trials.first_that_learns(limit.CLEAR_USE if errors else limit.LEAST_USE)
-    if working and not (errors and trials.may_mislead):
-        layer, given = trace.layers[-1].name, trials.given
-        other_rate = f" at a rate of {working.rate:g}" * (working is not given)
-        remark = f" Still, it learned in a short trial{other_rate}."
-        if working is given or trials.falls(given):
-            rate = learning_rate(trials, layer)
-        else:
-            rate = rate_beside(working, trials, layer)
-        return [*_graded(found, WARNING, remark), *filter(None, [rate])], []
-    # A trained net may have little left to learn.
-    if not (errors or trace.has_trained or trials.is_taking_off()):
-        remark = " In a short trial with this optimizer, the net did not learn."
-        found = _graded(found, ERROR, remark)
-    return found, ["the learning rate, as the start has to be mended first."]
+    working = trials.first_that_learns(limit.CLEAR_USE if is_error else limit.LEAST_USE)
+    if not working:
+        # A trained net may have little left to learn.
+        if is_error or not (trace.has_trained or trials.is_taking_off()):
+            where = "on samples held out from it" if trials.holds_out else "from its input"
+            remark = f" In a short trial with this optimizer, the net learned too little {where}."
+            found = _graded(found, None if is_error else ERROR, remark)
+        return found, ["the learning rate, as the start has to be mended first."]
+    layer, given = trace.layers[-1].name, trials.given
+    if working is given or trials.falls(given):
+        rate = learning_rate(trials, layer)
+    else:
+        rate = rate_beside(working, trials, layer)
+    if trials.may_mislead:
+        return [*found, *filter(None, [rate])], [_NEEDS_MORE_SAMPLES]
+    other_rate = f" at a rate of {working.rate:g}" * (working is not given)
+    found = _graded(found, WARNING, f" Still, it learned in a short trial{other_rate}.")
+    return [*found, *filter(None, [rate])], []
 
 
-def _graded(found: list[Finding], severity: str, remark: str) -> list[Finding]:
+def _graded(found: list[Finding], severity: str | None, remark: str) -> list[Finding]:
     return [
-        replace(f, severity=severity, message=f.message + remark) if f.kind in _DOUBTS else f
+        replace(f, severity=severity or f.severity, message=f.message + remark)
+        if f.kind in _DOUBTS
+        else f
         for f in found
     ]
 

@@ -17,7 +17,7 @@ from .task import Task, bad_label, high_loss, limited_output
 from .trials import as_optimizer
 from .units import one_feature
 from .values import non_finite, unscaled_input
-from .wiring import mixed_samples, no_gradient, recurs_across_samples
+from .wiring import foreign_trainer, mixed_samples, no_gradient, recurs_across_samples
 
 NEEDS_A_LOSS = "the labels, the starting loss and the last activation: pass label= and loss=."
 NEEDS_AN_OPTIMIZER = "the learning rate: pass optimizer=, and a loss."
@@ -34,8 +34,10 @@ def diagnose(
     `mx.optimizer.Optimizer`, a copy of it takes up to 100 steps. They check the rate, and decide
     whether a doubtful start is an error.
     """
-    optimizer = as_optimizer(optimizer)
-    return examine_model(open_ready(model, data), data, label, loss, optimizer).diagnosis()
+    stepper = as_optimizer(optimizer)
+    result = examine_model(open_ready(model, data), data, label, loss, stepper)
+    result.found += filter(None, [foreign_trainer(model, optimizer, result.trace)])
+    return result.diagnosis()
 
 
 @in_worker

@@ -51,11 +51,12 @@ class BatchTrials:
         self._constant, self._ceiling, self._start = constant, ceiling, replica.weights
         parts = _split(replica, batch, loss) if ceiling < math.inf else [batch]
         self._batch, self._held_out = parts[0], parts[1:]
-        #: Whether a trial that learns may have done so by heart, for all that can be measured.
-        self.may_mislead = ceiling < math.inf and not self._held_out
+        self.holds_out = bool(self._held_out)
         has_labels = batch.label is not None or loss is None
         #: Whether there are different samples with different labels, so that their order matters.
         self.has_pairs = has_labels and constant < math.inf and batch.is_varied
+        #: Whether a trial that learns may have done so by heart, for all that can be measured.
+        self.may_mislead = not self.has_pairs or (ceiling < math.inf and not self.holds_out)
         self._left, self._fast_loss = limit.MOST_TRIAL_STEPS, hybridized(loss)
         self._uses: dict[Trial, dict[int, float]] = {}  # by the number of steps
         schedule = optimizer.lr_scheduler
@@ -102,6 +103,11 @@ class BatchTrials:
         """The statistics of the layers, with the weights that `trial` has come to."""
         with self._at_the_end_of(trial):
             return Recording(self._replica, self._batch, self._loss).trace
+
+    def is_still_warming_up(self) -> bool:
+        """Whether the given trial has ended before its schedule's peak."""
+        warm_up = getattr(self._optimizer.lr_scheduler, "warmup_steps", 0)
+        return bool(len(self.given.losses) < warm_up)
 
     def has_room(self) -> bool:
         """Whether the budget allows another short trial."""

@@ -145,10 +145,28 @@ def test_two_towers_that_are_matched_with_each_other_are_seen_to_learn():
     assert result.ok and "Still, it learned" in result.findings[0].message
 
 
-def test_a_weak_start_can_learn_from_a_single_sample():
-    settings = {"init": mxinit.Normal(0.01), "optimizer": mx.optimizer.Adam()}
-    result = judged(dense(3, 64), X[:1], X[:1], mx.gluon.loss.L2Loss(), **settings)
-    assert result.ok and "Still, it learned" in result.findings[0].message
+def test_a_dead_net_is_not_cleared_by_learning_a_single_sample():
+    settings = {"init": mxinit.Uniform(), "optimizer": mx.optimizer.Adam(0.01)}
+    result = judged(dense(30, 10), X[:1], Y[:1], **settings)
+    assert not result.ok and any("32 different samples" in check for check in result.skipped)
+
+
+@pytest.mark.parametrize(("warm_up", "is_unchecked"), [(10, False), (200, True)])
+def test_a_peak_rate_that_the_trial_does_not_reach_is_said_to_be_unchecked(warm_up, is_unchecked):
+    schedule = mx.lr_scheduler.CosineScheduler(2000, base_lr=0.01, warmup_steps=warm_up)
+    optimizer = mx.optimizer.Adam(0.01, lr_scheduler=schedule)
+    skipped = judged(dense(2, 10), optimizer=optimizer).skipped
+    assert any("peak" in check for check in skipped) == is_unchecked
+
+
+def test_a_trainer_of_another_net_is_named():
+    net, other = dense(1, 10), dense(1, 10)
+    for model in (net, other):
+        mxinit.initialize(model, Kaiming(), X, seed=0)
+    for params, kinds in [(other, ["no_gradient"]), (net, []), (net[1], [])]:
+        trainer = mx.gluon.Trainer(params.collect_params(), "adam")
+        found = diagnose(net, X, label=Y, loss=CE, optimizer=trainer).findings
+        assert [finding.kind for finding in found] == kinds
 
 
 def test_a_plateau_at_a_usual_rate_is_not_taken_for_too_low_a_rate():
