@@ -13,6 +13,14 @@ def apply(function):
     return nn.HybridLambda(function)
 
 
+def swapped(first, second):
+    return apply(lambda F, x: F.swapaxes(x, first, second))
+
+
+def reshaped(*shape):
+    return apply(lambda F, x: F.reshape(x, shape))
+
+
 def per_position(units, activation=None):
     return nn.Dense(units, activation, flatten=False)
 
@@ -43,15 +51,12 @@ def mobilenet(depth, norm):
 def mixer(depth, width=16):
     """The rows of a digit are its tokens."""
 
-    def swapped():
-        return apply(lambda F, x: F.swapaxes(x, 1, 2))
-
     def mlp(units):
         return chain(per_position(32), nn.GELU(), per_position(units))
 
-    net = chain(apply(lambda F, x: F.reshape(x, (0, 8, 8))), per_position(width))
+    net = chain(reshaped(0, 8, 8), per_position(width))
     for _ in range(depth):
-        net.add(chain(nn.LayerNorm(), swapped(), mlp(8), swapped(), kind=Residual))
+        net.add(chain(nn.LayerNorm(), swapped(1, 2), mlp(8), swapped(1, 2), kind=Residual))
         net.add(chain(nn.LayerNorm(), mlp(width), kind=Residual))
     net.add(nn.LayerNorm(), apply(lambda F, x: F.mean(x, axis=1)), nn.Dense(10))
     return net
@@ -71,7 +76,7 @@ def wavenet(width=16):
         chain(causal(2 * width, dilation), apply(gate), nn.Conv1D(width, 1), kind=Residual)
         for dilation in (1, 2, 4)
     )
-    first, last = (apply(lambda F, x: F.swapaxes(x, 1, 2)) for _ in range(2))
+    first, last = (swapped(1, 2) for _ in range(2))
     return chain(nn.Embedding(27, width), first, *blocks, last, per_position(27))
 
 
@@ -130,12 +135,12 @@ class GraphConvolution(nn.HybridBlock):
 
 def graph_network(depth):
     layers = (GraphConvolution(24) for _ in range(depth))
-    return chain(apply(lambda F, x: F.reshape(x, (0, 8, 8))), *layers, nn.Dense(10))
+    return chain(reshaped(0, 8, 8), *layers, nn.Dense(10))
 
 
 def elman(depth, activation, bidirectional):
     """Reads a digit row by row, and gives its class after the last."""
     layer = gluon.rnn.RNN(32, depth, activation, "NTC", bidirectional=bidirectional)
-    rows = apply(lambda F, x: F.reshape(x, (0, 8, 8)))
+    rows = reshaped(0, 8, 8)
     latest = apply(lambda F, x: F.slice_axis(x, axis=1, begin=-1, end=None))
     return chain(rows, layer, latest, nn.Dense(10))

@@ -6,7 +6,7 @@ from mxnet import gluon
 from mxnet.gluon import nn
 from mxnet.gluon.contrib.nn import HybridConcurrent
 
-from .group_c import apply
+from .group_c import apply, swapped
 from .nets import chain, conv, dense
 
 
@@ -102,7 +102,7 @@ def text_convolutions(depth):
         layers = (nn.Conv1D(16, width, activation="relu") for _ in range(depth))
         return chain(*layers, nn.GlobalMaxPool1D())
 
-    turned = apply(lambda F, x: F.swapaxes(x, 1, 2))
+    turned = swapped(1, 2)
     return chain(nn.Embedding(27, 12), turned, side_by_side(branch(2), branch(3)), nn.Dense(1))
 
 

@@ -5,17 +5,9 @@ import mxinit  # noqa: F401  (before mxnet, for Python 3.12)
 from mxnet import gluon
 from mxnet.gluon import nn
 
-from .group_c import apply, per_position
+from .group_c import apply, per_position, reshaped, swapped
 from .group_d import side_by_side
 from .nets import Residual, chain, conv, dense, normalized
-
-
-def swapped(first, second):
-    return apply(lambda F, x: F.swapaxes(x, first, second))
-
-
-def reshaped(*shape):
-    return apply(lambda F, x: F.reshape(x, shape))
 
 
 def shufflenet(depth):

@@ -5,9 +5,8 @@ import mxinit  # noqa: F401  (before mxnet, for Python 3.12)
 import numpy as np
 from mxnet.gluon import nn
 
-from .group_c import apply, per_position
+from .group_c import apply, per_position, reshaped, swapped
 from .group_d import side_by_side
-from .group_e import reshaped, swapped
 from .nets import Attention, Residual, chain, conv, dense, normalized
 
 

@@ -55,7 +55,7 @@ def by_training(
         found, skipped = _settled(found, bool(errors), trace, trials)
     else:
         found, skipped = _rated(found, is_spent, trace, trials)
-    if not skipped and trials.is_still_warming_up():
+    if not skipped and len(trials.given.losses) < trials.warm_up:
         skipped.append("the peak of the rate's schedule, as the trial ends during the warm-up.")
     return found, skipped
 

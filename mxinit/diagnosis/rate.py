@@ -49,7 +49,7 @@ def rate_beside(working: Trial, trials: BatchTrials, layer: str) -> Finding | No
         severity = ERROR if is_fatal else WARNING
         return Finding("rate_too_high", severity, layer, working.rate, message)
     factor = working.rate / (given.rate or 1e-30)
-    if factor < limit.RATE_TOO_LOW or trials.is_warming_up:
+    if factor < limit.RATE_TOO_LOW or trials.warm_up:
         return None
     message = (
         f"At a rate of {given.rate:g}, the loss stays at {given.losses[-1]:.3g} for "

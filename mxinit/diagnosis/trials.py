@@ -60,11 +60,11 @@ class BatchTrials:
         self._left, self._fast_loss = limit.MOST_TRIAL_STEPS, hybridized(loss)
         self._uses: dict[Trial, dict[int, float]] = {}  # by the number of steps
         schedule = optimizer.lr_scheduler
-        self.is_warming_up = bool(getattr(schedule, "warmup_steps", 0))
+        self.warm_up: int = getattr(schedule, "warmup_steps", 0)  # in steps
         rate = getattr(schedule, "base_lr_orig", optimizer.lr)
         self.given = self._begin(schedule.base_lr if rate is None else rate)
         #: Whether the rate may be too low for a trial to say anything about the start.
-        self.is_slow = self.is_warming_up or self.given.rate < _usual_rate(optimizer)
+        self.is_slow = bool(self.warm_up) or self.given.rate < _usual_rate(optimizer)
 
     def at(self, rate: float) -> Trial:
         """A short trial at `rate`, which does not keep its weights."""
@@ -103,11 +103,6 @@ class BatchTrials:
         """The statistics of the layers, with the weights that `trial` has come to."""
         with self._at_the_end_of(trial):
             return Recording(self._replica, self._batch, self._loss).trace
-
-    def is_still_warming_up(self) -> bool:
-        """Whether the given trial has ended before its schedule's peak."""
-        warm_up = getattr(self._optimizer.lr_scheduler, "warmup_steps", 0)
-        return bool(len(self.given.losses) < warm_up)
 
     def has_room(self) -> bool:
         """Whether the budget allows another short trial."""
