@@ -100,10 +100,13 @@ def test_a_start_that_looks_sound_and_collapses_in_training_is_an_error(init, tr
     assert left < 0.3 if trains else left > 0.98
 
 
-def test_a_warning_stays_one_if_the_trial_ends_as_the_net_begins_to_learn():
+@pytest.mark.parametrize(
+    ("rate", "most"), [(0.1, 0.3), (0.04, 0.7)], ids=["within the trial", "just as it ends"]
+)
+def test_a_warning_stays_one_if_the_net_begins_to_learn(rate, most):
     work = dataclasses.replace(WORKLOADS["LeNet"], optimizer="sgd")
-    result, left = diagnosed_and_trained(work, mxinit.Uniform(), 0.1)
-    assert left < 0.3 and result.ok and result.findings[0].kind == "vanishing_signal"
+    result, left = diagnosed_and_trained(work, mxinit.Uniform(), rate)
+    assert left < most and result.ok and result.findings[0].kind == "vanishing_signal"
 
 
 def test_a_cleared_start_still_gets_its_rate_checked():
