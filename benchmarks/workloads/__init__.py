@@ -12,7 +12,7 @@ import mxnet as mx
 from mxnet import gluon
 from mxnet.gluon import nn
 
-from . import data, group_c, group_d, group_e, group_f, nets
+from . import data, group_c, group_d, group_e, group_f, group_g, nets
 from .nets import chain, conv, dense, normalized
 from .workload import (
     BATCH,
@@ -246,14 +246,47 @@ _F = {
     "concatenated ReLU": (data.clusters, CLASSES, group_f.concatenated_relu, (3,), (6,)),
     "counts": (data.counts, COUNTS, group_f.count_model, (2,), (4,)),
 }
+PINBALL = group_g.pinball_loss, group_g.pinball_constant
+CHANCES = group_g.cross_entropy_with_chances, group_g.chances_constant
+MARGINS = gluon.loss.SquaredHingeLoss(), group_g.hinge_constant
+_G = {
+    "GhostNet": (data.digits, CLASSES, group_g.ghostnet, (1,), (2,)),
+    "RepVGG": (data.digits, CLASSES, group_g.repvgg, (1,), (2,)),
+    "PoolFormer": (data.digits, CLASSES, group_g.poolformer, (1,), (2,)),
+    "gMLP": (data.digits, CLASSES, group_g.gmlp, (1,), (2,)),
+    "linear attention": (data.digits, CLASSES, group_g.linear_attention, (1,), (2,)),
+    "Perceiver": (data.topics, CLASSES, group_g.perceiver, (1,), (2,)),
+    "network in network": (data.digits, CLASSES, group_g.network_in_network, (1,), (2,)),
+    "atrous pyramid": (data.ink, TAGS, group_g.atrous_pyramid, (1,), (2,)),
+    "hourglass": (data.ink, TAGS, group_g.hourglass, (1,), (2,)),
+    "noise subtraction": (data.photo_patches, VALUES, group_g.noise_subtraction, (2,), (3,)),
+    "IndRNN": (data.digits, CLASSES, group_g.independent_recurrence, (1,), (2,)),
+    "trend and season": (data.centred_waves, VALUES, group_g.trend_and_season, (1,), (3,)),
+    "quantiles": (data.centred_waves, PINBALL, group_g.quantile_forecaster, (2,), (4,)),
+    "wide and deep": (data.clusters, CLASSES, group_g.wide_and_deep, (2,), (5,)),
+    "AutoInt": (data.likes, TAGS, group_g.autoint, (1,), (2,)),
+    "relation network": (data.point_clouds, CLASSES, group_g.relation_network, (2,), (3,)),
+    "Kolmogorov-Arnold": (data.terrain, VALUES, group_g.kolmogorov_arnold, (1,), (2,)),
+    "polynomial": (data.clusters, CLASSES, group_g.Polynomial, (2,), (4,)),
+    "state space": (data.text, CLASSES, group_g.state_space, (1,), (2,)),
+    "spatial warping": (data.digits, CLASSES, group_g.spatial_warping, (1,), (3,)),
+    "Res2Net": (data.digits, CLASSES, group_g.res2net, (1,), (2,)),
+    "selective kernels": (data.digits, CLASSES, group_g.selective_kernels, (1,), (2,)),
+    "ordinal": (data.ranks, TAGS, group_g.ordinal, (2,), (4,)),
+    "distillation": (data.teacher_chances, CHANCES, group_g.student, (2,), (4,)),
+    "deep SVM": (data.signed_parity, MARGINS, group_g.deep_svm, (2,), (5,)),
+    "DeepONet": (data.terrain, VALUES, group_g.deeponet, (1,), (3,)),
+    "Darknet": (data.placed_digits, VALUES, group_g.darknet, (1,), (2,)),
+    "Xception": (data.digits, CLASSES, group_g.xception, (1,), (2,)),
+}
 WORKLOADS.update(
     (f"{family}, {optimizer}", Workload(family, partial(make, *size), samples, *task, optimizer))
-    for family, (samples, task, make, *sizes) in {**_D, **_E, **_F}.items()
+    for family, (samples, task, make, *sizes) in {**_D, **_E, **_F, **_G}.items()
     for optimizer, size in zip(("sgd", "adam"), sizes)
 )
 
-SET_ASIDE_FROM_ALL = tuple(_F)
-FOR_DIAGNOSE_ONLY = (*_E, *_F)
+SET_ASIDE_FROM_ALL = tuple(_G)
+FOR_DIAGNOSE_ONLY = (*_E, *_F, *_G)
 SET_ASIDE_FIRST = ("U-Net", "VAE", "GRU", "pre-norm Transformer", "fine-tuning", "Module")
 SET_ASIDE = (
     *SET_ASIDE_FIRST,

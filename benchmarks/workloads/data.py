@@ -225,3 +225,23 @@ def counts():
     stream = np.random.RandomState(0)
     x = stream.randn(6000, 4)
     return shuffled(x, stream.poisson(np.exp(np.tanh(x[:, :1] * x[:, 1:2]) + x[:, 2:3] / 2)))
+
+
+def ranks():
+    """The terrain's points, and for each of five heights whether the point lies above it."""
+    points, heights = terrain()
+    return points, (heights > np.linspace(-1.2, 1.2, 5)).astype("float32")
+
+
+@cache
+def teacher_chances():
+    """Eight features, and the chances of six classes that a random net gives them."""
+    stream = np.random.RandomState(0)
+    x = stream.randn(6000, 8)
+    odds = np.exp(np.tanh(x @ stream.randn(8, 12) / 2) @ stream.randn(12, 6))
+    return shuffled(x, odds / odds.sum(axis=1, keepdims=True))
+
+
+def signed_parity():
+    """The digits, and +1 for an odd one or -1 for an even one."""
+    return digits()[0], 2 * (digits()[1][:, None] % 2) - 1
