@@ -17,6 +17,7 @@ from ..schemes.resolver import Resolver
 from ..schemes.rule import Rule
 from ..schemes.scheme import Scheme
 from . import thresholds as limit
+from .attempts import first_that_learns, learns_in_a_hurry
 from .findings import ERROR, OF_THE_START, SIGNAL_LOST, WARNING, Finding, ranked
 from .rate import learning_rate, rate_beside
 from .signal import along_main_paths
@@ -83,7 +84,7 @@ def _held_out_ceiling(task: Task, is_error: bool) -> float:
 
 def _settled(found: list[Finding], is_error: bool, trace: Trace, trials: BatchTrials) -> Verdict:
     """Warnings if the net learns, and errors if it does not."""
-    working = trials.first_that_learns(limit.CLEAR_USE if is_error else limit.LEAST_USE)
+    working = first_that_learns(trials, limit.CLEAR_USE if is_error else limit.LEAST_USE)
     if not working:
         # A trained net may have little left to learn.
         if is_error or not (trace.has_trained or trials.is_taking_off()):
@@ -115,7 +116,7 @@ def _graded(found: list[Finding], severity: str | None, remark: str) -> list[Fin
 def _standstill(trials: BatchTrials) -> Finding | None:
     """A start that looks sound, and still makes no use of the input by the end of the trial."""
     given = trials.given
-    trials.learns_in_a_hurry(given, limit.NO_USE)
+    learns_in_a_hurry(trials, given, limit.NO_USE)
     if given.has_exploded or trials.use(given) > limit.NO_USE:
         return None
     end = trials.trace_after(given)

@@ -6,6 +6,7 @@ import math
 
 from ..measure.trials import Trial, notches
 from . import thresholds as limit
+from .attempts import learns_in_a_hurry, learns_in_time
 from .findings import ERROR, WARNING, Finding
 from .trials import BatchTrials, is_wild
 
@@ -41,7 +42,8 @@ def rate_beside(working: Trial, trials: BatchTrials, layer: str) -> Finding | No
     given, first = trials.given, trials.given.losses[0]
     remedy = f"At {working.rate:g} it falls to {working.score():.3g}: use about that rate."
     if working.rate < given.rate:
-        is_fatal = is_wild(given) and not trials.learns_in_time(given)  # a run can outlive a spike
+        # A run can outlive a spike.
+        is_fatal = is_wild(given) and not learns_in_time(trials, given, limit.LEAST_USE)
         message = (
             f"At a rate of {given.rate:g}, the loss goes from {first:.3g} to "
             f"{given.losses[-1]:.3g} in {len(given.losses)} steps. {remedy}"
@@ -57,6 +59,6 @@ def rate_beside(working: Trial, trials: BatchTrials, layer: str) -> Finding | No
     )
     is_fatal = factor >= limit.RATE_FAR_TOO_LOW
     if is_fatal and not trials.is_slow:  # it may only be on a plateau
-        is_fatal = not trials.learns_in_a_hurry(given, limit.NO_USE)
+        is_fatal = not learns_in_a_hurry(trials, given, limit.NO_USE)
     severity = ERROR if is_fatal else WARNING
     return Finding("rate_too_low", severity, layer, working.rate, message)

@@ -14,7 +14,7 @@ import numpy as np
 from ..errors import MxinitError
 from ..measure.record import Recording
 from ..measure.trace import Trace
-from ..measure.trials import Trial, mean_loss, notches, set_rate, use_of_the_input
+from ..measure.trials import Trial, mean_loss, set_rate, use_of_the_input
 from ..model import Replica
 from ..model.batch import Batch
 from ..model.objective import Loss, hybridized
@@ -62,17 +62,19 @@ class BatchTrials:
         schedule = optimizer.lr_scheduler
         self.warm_up: int = getattr(schedule, "warmup_steps", 0)  # in steps
         rate = getattr(schedule, "base_lr_orig", optimizer.lr)
-        self.given = self._begin(schedule.base_lr if rate is None else rate)
+        self.given = self.begin(schedule.base_lr if rate is None else rate)
+        self.usual_rate = _usual_rate(optimizer)
         #: Whether the rate may be too low for a trial to say anything about the start.
-        self.is_slow = bool(self.warm_up) or self.given.rate < _usual_rate(optimizer)
+        self.is_slow = bool(self.warm_up) or self.given.rate < self.usual_rate
 
     def at(self, rate: float) -> Trial:
         """A short trial at `rate`, which does not keep its weights."""
-        trial = self._begin(rate)
+        trial = self.begin(rate)
         trial.training = None
         return trial
 
-    def _begin(self, rate: float, scheduled: bool = True) -> Trial:
+    def begin(self, rate: float, scheduled: bool = True) -> Trial:
+        """A short trial at `rate`, which can go on."""
         self._replica.weights = {}
         self._replica.load(self._start)
         training = Training(self._replica, self._fast_loss, self._optimizer)
@@ -80,10 +82,11 @@ class BatchTrials:
             training.optimizer.lr_scheduler = None
         set_rate(training.optimizer, rate)
         trial = Trial("", rate, training=training)
-        self._go_on(trial)
+        self.go_on(trial)
         return trial
 
-    def _go_on(self, trial: Trial) -> None:
+    def go_on(self, trial: Trial) -> None:
+        """Take as many steps again as a short trial has."""
         done = len(trial.losses)
         mx.random.seed(done)
         with self._at_the_end_of(trial):
@@ -141,52 +144,6 @@ class BatchTrials:
         else:
             has_fallen = self._progress(trial) > 0
         return has_fallen and not trial.diverges and self.use(trial) > least_use
-
-    def learns_in_time(self, trial: Trial, least_use: float = limit.LEAST_USE) -> bool:
-        """Go on with `trial` until it learns, diverges, or the budget ends."""
-        while not self.learns(trial, least_use):
-            if trial.has_exploded or not self.has_room():
-                return False
-            self._go_on(trial)
-        return True
-
-    def _is_wrecked(self, trial: Trial) -> bool:
-        return trial.has_exploded or (is_wild(trial) and not self.use(trial) > limit.LEAST_USE)
-
-    def first_that_learns(self, least_use: float) -> Trial | None:
-        """The given trial or, if its rate keeps it from learning, one at a fairer rate."""
-        given, usual = self.given, _usual_rate(self._optimizer)
-        if self.learns(given, least_use):
-            return given
-        if self._is_wrecked(given):
-            rates = [min(notches(usual, 2), notches(given.rate, -2))]
-            rates += [notches(rates[0], count) for count in (-2, -4, -6)] * given.has_exploded
-        else:
-            rates = [max(usual, given.rate)] * self.is_slow
-        for rate in rates:
-            if not self.has_room():
-                return None
-            trial = self._begin(rate, scheduled=False)
-            if self.learns(trial, least_use):
-                return trial
-            # The steps that are left go to a given run that may yet outlive its spike.
-            is_the_best_hope = given.has_exploded or rate >= given.rate
-            if is_the_best_hope and not self._is_wrecked(trial):
-                return trial if self.learns_in_a_hurry(trial, least_use) else None
-            trial.training = None
-        return given if self.learns_in_a_hurry(given, least_use) else None
-
-    def learns_in_a_hurry(self, trial: Trial, least_use: float) -> bool:
-        """SGD crawls over a plateau, where a higher rate takes the same path in fewer steps."""
-        assert trial.training
-        is_sgd = isinstance(self._optimizer, (mx.optimizer.SGD, mx.optimizer.NAG))
-        if is_sgd and not is_wild(trial) and abs(self.use(trial)) < limit.PLATEAU_USE:
-            hurried = min(limit.HURRY * trial.rate, limit.MOST_HURRIED_RATE)
-            set_rate(trial.training.optimizer, max(hurried, trial.rate))
-            while self.has_room() and not trial.has_exploded and self.use(trial) < limit.NO_USE:
-                self._go_on(trial)
-            set_rate(trial.training.optimizer, trial.rate)
-        return self.learns_in_time(trial, least_use)
 
 
 def is_wild(trial: Trial, rise: float = 1) -> bool:
