@@ -84,11 +84,13 @@ def fine_tuning(head, optimizer):
 
 
 def classifying_module():
-    return nets.module(dense(8, 6), (BATCH, 20), mx.sym.SoftmaxOutput, (BATCH,))
+    with mx.name.NameManager():  # a Module's seeded start depends on its layers' names
+        return nets.module(dense(8, 6), (BATCH, 20), mx.sym.SoftmaxOutput, (BATCH,))
 
 
 def regressing_module():
-    return nets.module(dense(3, 1), (BATCH, 4), mx.sym.LinearRegressionOutput, (BATCH, 1))
+    with mx.name.NameManager():
+        return nets.module(dense(3, 1), (BATCH, 4), mx.sym.LinearRegressionOutput, (BATCH, 1))
 
 
 def batchnorm_mlp(depth=8):
