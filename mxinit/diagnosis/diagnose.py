@@ -9,7 +9,7 @@ from typing import Any
 from ..measure.record import Recording
 from ..model import Model, Replica, in_worker, open_ready, replicate
 from ..model.batch import Batch
-from ..model.objective import Loss
+from ..model.objective import Loss, hybridized
 from .by_training import by_training
 from .findings import ERROR, OF_THE_START, Diagnosis, Finding, ranked
 from .signal import along_main_paths
@@ -66,7 +66,8 @@ class Examination:
         self.found: list[Finding] = found
         broken = non_finite(self.trace)
         has_loss = self.trace.loss is not None
-        task = Task(replica, batch, loss, seen) if has_loss and seen.has_heads else None
+        fast_loss = hybridized(loss)
+        task = Task(replica, batch, fast_loss, seen) if has_loss and seen.has_heads else None
         self._add(unscaled_input(self.trace, batch), bad_label(task) if task else None)
         if broken:
             self.found = [f for f in self.found if f.kind in _BEFORE_NAN]
@@ -92,7 +93,7 @@ class Examination:
             self.skipped.append("the learning rate, as no rate mends the finding above.")
         else:
             task = task if self.constant < math.inf else None
-            job = replica, batch, loss, optimizer
+            job = replica, batch, fast_loss, optimizer
             self.found, skipped = by_training(self.found, self.trace, task, *job)
             self.skipped += skipped
 

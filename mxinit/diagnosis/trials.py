@@ -17,7 +17,7 @@ from ..measure.trace import Trace
 from ..measure.trials import Trial, mean_loss, set_rate, use_of_the_input
 from ..model import Replica
 from ..model.batch import Batch
-from ..model.objective import Loss, hybridized
+from ..model.objective import Loss
 from ..model.training import Training
 from . import thresholds as limit
 
@@ -49,6 +49,10 @@ class BatchTrials:
     ) -> None:
         self._replica, self._loss, self._optimizer = replica, loss, optimizer
         self._constant, self._ceiling, self._start = constant, ceiling, replica.weights
+        self._left = limit.MOST_TRIAL_STEPS
+        replica.reseeds = False
+        first, second = (mean_loss(replica, [batch], loss) for _ in range(2))
+        replica.reseeds = first != second
         parts = _split(replica, batch, loss) if ceiling < math.inf else [batch]
         self._batch, self._held_out = parts[0], parts[1:]
         self.holds_out = bool(self._held_out)
@@ -57,7 +61,6 @@ class BatchTrials:
         self.has_pairs = has_labels and constant < math.inf and batch.is_varied
         #: Whether a trial that learns may have done so by heart, for all that can be measured.
         self.may_mislead = not self.has_pairs or (ceiling < math.inf and not self.holds_out)
-        self._left, self._fast_loss = limit.MOST_TRIAL_STEPS, hybridized(loss)
         self._uses: dict[Trial, dict[int, float]] = {}  # by the number of steps
         schedule = optimizer.lr_scheduler
         self.warm_up: int = getattr(schedule, "warmup_steps", 0)  # in steps
@@ -77,18 +80,18 @@ class BatchTrials:
         """A short trial at `rate`, which can go on."""
         self._replica.weights = {}
         self._replica.load(self._start)
-        training = Training(self._replica, self._fast_loss, self._optimizer)
+        training = Training(self._replica, self._loss, self._optimizer)
         if not scheduled:
             training.optimizer.lr_scheduler = None
         set_rate(training.optimizer, rate)
         trial = Trial("", rate, training=training)
+        mx.random.seed(0)
         self.go_on(trial)
         return trial
 
     def go_on(self, trial: Trial) -> None:
         """Take as many steps again as a short trial has."""
         done = len(trial.losses)
-        mx.random.seed(done)
         with self._at_the_end_of(trial):
             trial.run(lambda _: self._batch, done + limit.TRIAL_STEPS, lambda: None)
         self._left -= len(trial.losses) - done

@@ -33,7 +33,10 @@ Values = dict[Node, np.ndarray]
 
 
 class Tail:
-    """The part of a replica from `starts` to the loss. `now` has their present outputs."""
+    """The part of a replica from `starts` to the loss. `now` has their present outputs.
+
+    Any noise in it is the same each time, so that only a change to those outputs shows.
+    """
 
     def __init__(
         self, replica: Replica, batch: Batch, loss: Loss | None, starts: list[Node]
@@ -62,6 +65,8 @@ class Tail:
         # The classes may be made after the last layers, by a reshape or a product.
         widths += [node.shape[-1] for node in graph.outputs if len(node.shape) > 1]
         self.units = min(widths, default=0)
+        self._reseeds = False  # unless it has to: that takes longer than most tails do
+        self._reseeds = self.loss(self.now) != self.loss(self.now)
 
     def loss(self, values: Values, labels: dict[int, np.ndarray] | None = None) -> float:
         """The mean loss, if the outputs were `values` and some of the label arrays `labels`."""
@@ -95,7 +100,9 @@ class Tail:
         arrays = {n: to_mxnet(x.astype(self.now[n].dtype), replica.ctx) for n, x in values.items()}
         if differentiable:
             make_variables(list(arrays.values()), [allocate(form_of(x)) for x in arrays.values()])
-        given = {**self._given, **{node: [array] for node, array in arrays.items()}}
+        given = {**self._given, **{n: [x, *self._given[n][1:]] for n, x in arrays.items()}}
+        if self._reseeds:
+            mx.random.seed(0)
         variables = {**replica.weights, **batch.variables}
         with replica.ctx, mx.autograd.record():
             outputs = iter(evaluate(list(zip(graph.outputs, graph.ports)), given, variables))

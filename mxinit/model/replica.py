@@ -56,6 +56,7 @@ class Replica(ABC):
     """
 
     may_change_its_batch = True  # in place, as the user's code is free to
+    reseeds = True  # before each pass, which takes as long as the pass of a small net
 
     def __init__(self, model: Model, improvise: bool = False) -> None:
         self.model, self.ctx, self.improvise = model, model.context(), improvise
@@ -182,7 +183,8 @@ class Replica(ABC):
             array.handle.source = node, 0
         earlier = self._first[0] if self._first else ()
         capture = Capture(self._redirect(), visit, self.ctx, self._measure, earlier)
-        mx.random.seed(0)
+        if self.reseeds:
+            mx.random.seed(0)
         with _explained(batch), self.ctx, mx.autograd.record(), listening(capture):
             result = self._run(batch, capture, own_loss)
             for array in arrays_in(result):

@@ -73,6 +73,14 @@ def letters(function):
     return judged(net, *TEXT, init=mxinit.suggest(net[0], TEXT[0], label=TEXT[1], loss=CE))
 
 
+def with_noise(F, x):
+    return x + F.random.normal_like(x) / 10
+
+
+def noisy_loss(output, label):
+    return CE(with_noise(mx.nd, output), label)
+
+
 def subtraction(label):
     return judged(dense(1, 1), label=label, loss=lambda y, t: (y - t).square().mean())
 
@@ -111,6 +119,8 @@ PAIRS = [
         CE,
         lambda out, y: CE(out, y) * (y >= 0),
     ),
+    ("bad_label", lambda y: judged(dense(1, 10), label=y, loss=noisy_loss), Y + 1, Y),
+    ("bad_label", lambda y: judged(then(with_noise), label=y), Y + 1, Y),
     ("bad_label", subtraction, ONE.ravel(), ONE),
     (
         "unscaled_input",

@@ -13,7 +13,7 @@ import pytest
 from benchmarks.workloads import WORKLOADS
 from benchmarks.workloads.nets import dense
 from benchmarks.workloads.workload import OPTIMIZERS
-from tests.diagnosis.test_causes import CE, X, Y, judged
+from tests.diagnosis.test_causes import CE, X, Y, judged, noisy_loss
 
 
 def diagnosed_and_trained(work, init, rate):
@@ -146,6 +146,14 @@ def test_two_towers_that_are_matched_with_each_other_are_seen_to_learn():
     settings = {"init": mxinit.Normal(0.02), "optimizer": mx.optimizer.Adam(0.003)}
     result = judged(Towers(), X[:32], np.arange(32), matching, **settings)
     assert result.ok and "Still, it learned" in result.findings[0].message
+
+
+@pytest.mark.parametrize("size", [64, 96, 128])
+def test_noise_in_the_loss_is_not_taken_for_a_use_of_the_input(size):
+    work = WORKLOADS["bilinear pooling, sgd"]
+    (x,), task = work.task(size)
+    task.update(loss=noisy_loss, optimizer=mx.optimizer.SGD(momentum=0.9))
+    assert diagnose(work.started(mxinit.Uniform()), x, **task).findings[0].kind == "no_learning"
 
 
 def test_a_dead_net_is_not_cleared_by_learning_a_single_sample():
