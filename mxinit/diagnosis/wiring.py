@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import replace
 from typing import Any
 
@@ -84,10 +85,12 @@ def _woken(replica: Replica, batch: Batch, loss: Loss | None) -> set[str]:
     replica.load(before)
     training = Training(replica, loss, mx.optimizer.Adam(1e-3, epsilon=1e-30), compiled=False)
     woken: set[str] = set()
-    for _ in range(limit.WAKING_STEPS):
+    for step in itertools.count(1):
         training.step(batch)
+        count = len(woken)
         woken.update(name for name, slope in training.gradients.items() if as_numpy(slope).any())
-        if woken.issuperset(training.names):
+        # Zero layers wake up one after the other.
+        if woken.issuperset(training.names) or (step >= limit.WAKING_STEPS and len(woken) == count):
             break
     replica.weights = before
     return woken
