@@ -3,7 +3,8 @@
 A start learns at no rate if it attains under a tenth of the best drop in held-out loss at every
 rate tried, and trains well if it attains 0.7 at one. `diagnose` gets the labels, the loss and the
 optimizer. That has the usual rate, unless the start trains well only at another. Then it is also
-diagnosed at the usual rate. Every start is diagnosed without the optimizer too.
+diagnosed at the usual rate, and one that learns at no rate also at ten times that. Every start is
+diagnosed without the optimizer too.
 """
 
 from collections import Counter
@@ -65,6 +66,9 @@ def judged_starts(name):
             found[f"at the usual rate, where it {there}"] = case.diagnosis()
             case.rate = best  # or an error could be right
         found["with the optimizer"] = case.diagnosis()
+        if shares[best] < NO_RATE:
+            case.rate *= 10
+            found["at ten times the usual rate"] = case.diagnosis()
         yield label, shares[best] >= TRAINS_WELL, {key: x.findings for key, x in found.items()}
 
 
