@@ -25,7 +25,13 @@ def first_that_learns(trials: BatchTrials, least_use: float) -> Trial | None:
         if is_the_best_hope and not _is_wrecked(trials, trial):
             return trial if learns_in_a_hurry(trials, trial, least_use) else None
         trial.training = None
-    return given if learns_in_a_hurry(trials, given, least_use) else None
+    trial = second_chance(trials) or given
+    return trial if learns_in_a_hurry(trials, trial, least_use) else None
+
+
+def second_chance(trials: BatchTrials) -> Trial | None:
+    """Another trial, if the given one has died. A few unlucky first steps can do that."""
+    return trials.on_other_samples() if trials.has_room() and trials.is_dead(trials.given) else None
 
 
 def _fairer_rates(trials: BatchTrials) -> list[float]:

@@ -17,7 +17,7 @@ from ..schemes.resolver import Resolver
 from ..schemes.rule import Rule
 from ..schemes.scheme import Scheme
 from . import thresholds as limit
-from .attempts import first_that_learns, learns_in_a_hurry
+from .attempts import first_that_learns, learns_in_a_hurry, second_chance
 from .findings import ERROR, OF_THE_START, SIGNAL_LOST, WARNING, Finding, ranked
 from .rate import learning_rate, rate_beside
 from .signal import along_main_paths
@@ -27,6 +27,7 @@ from .trials import BatchTrials, is_wild
 Verdict = tuple[list[Finding], list[str]]  # the findings, and what was left unchecked
 
 _DOUBTS = (*OF_THE_START, "high_loss")  # the findings that a trial can settle
+_BY_CHANCE = " It died in one short trial, but learned in another, so a run may go either way."
 _NEEDS_MORE_SAMPLES = (
     "whether the net learns more than this batch by heart: pass at least "
     f"{limit.LEAST_BATCH_TO_SPLIT} different samples, with a label for each along the same axis."
@@ -86,8 +87,11 @@ def _settled(found: list[Finding], is_error: bool, trace: Trace, trials: BatchTr
     """Warnings if the net learns, and errors if it does not."""
     working = first_that_learns(trials, limit.CLEAR_USE if is_error else limit.LEAST_USE)
     if not working:
-        # A trained net may have little left to learn.
-        if is_error or not (trace.has_trained or trials.is_taking_off()):
+        # With few labels, the noise of a real run can hold back a net that takes off on one batch.
+        is_telling = trials.has_many_labels or not is_error
+        if (is_telling and trials.is_taking_off(limit.NO_USE)) or trials.has_overshot():
+            found = _graded(found, WARNING, " Still, it began to learn as a short trial ended.")
+        elif is_error or not trace.has_trained:  # which may have left it little to learn
             where = "on samples held out from it" if trials.holds_out else "from its input"
             remark = f" In a short trial with this optimizer, the net learned too little {where}."
             found = _graded(found, None if is_error else ERROR, remark)
@@ -99,8 +103,12 @@ def _settled(found: list[Finding], is_error: bool, trace: Trace, trials: BatchTr
         rate = rate_beside(working, trials, layer)
     if trials.may_mislead:
         return [*found, *filter(None, [rate])], [_NEEDS_MORE_SAMPLES]
-    other_rate = f" at a rate of {working.rate:g}" * (working is not given)
-    found = _graded(found, WARNING, f" Still, it learned in a short trial{other_rate}.")
+    remark = " Still, it learned in a short trial."
+    if working.rate != given.rate:
+        remark = f" Still, it learned in a short trial at a rate of {working.rate:g}."
+    elif trials.is_dead(given):
+        remark = _BY_CHANCE
+    found = _graded(found, WARNING, remark)
     return [*found, *filter(None, [rate])], []
 
 
@@ -115,8 +123,8 @@ def _graded(found: list[Finding], severity: str | None, remark: str) -> list[Fin
 
 def _standstill(trials: BatchTrials) -> Finding | None:
     """A start that looks sound, and still makes no use of the input by the end of the trial."""
-    given = trials.given
-    learns_in_a_hurry(trials, given, limit.NO_USE)
+    given, second = trials.given, second_chance(trials)
+    learns = learns_in_a_hurry(trials, second or given, limit.LEAST_USE if second else limit.NO_USE)
     if given.has_exploded or trials.use(given) > limit.NO_USE:
         return None
     end = trials.trace_after(given)
@@ -129,16 +137,16 @@ def _standstill(trials: BatchTrials) -> Finding | None:
                 f"{story} the signal is lost at {found.layer}, and the output no longer depends "
                 "on the input. Lower the rate, or start from mxinit.suggest."
             )
+            if learns:
+                return replace(found, severity=WARNING, message=message + _BY_CHANCE)
             return replace(found, severity=ERROR, message=message)
-    if (
-        trials.is_slow
-        or is_wild(given)
-        or trials.falls(given)
-        or trials.use(given) > limit.NO_USE_AT_ALL
-    ):
+    is_moving = trials.falls(given) or trials.is_taking_off(limit.NO_USE_AT_ALL)
+    # A net that works learns a little of a small batch by heart, even if there is nothing to learn.
+    least = min(limit.PLATEAU_USE, limit.LEAST_BY_HEART / trials.size)
+    if learns or is_moving or trials.is_slow or is_wild(given) or trials.use(given) > least:
         return None
     message = (
-        f"{story} the loss is {given.losses[-1]:.3g}, and no higher if the samples swap their "
+        f"{story} the loss is {given.losses[-1]:.3g}, and hardly higher if the samples swap their "
         "outputs. So the net has not begun to learn. Check that the labels belong to their "
         "samples, and let mxinit.compare try other starts and rates."
     )

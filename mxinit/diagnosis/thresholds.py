@@ -40,7 +40,9 @@ LEAST_PROGRESS_AFTER_A_SPIKE = 0.5
 SMALL_SPIKE = 0.25  # the rise in loss from which a rate that does not work counts as too high
 # The share by which the loss rises with other samples' outputs. To outweigh an error takes more.
 NO_USE_AT_ALL, PLATEAU_USE, NO_USE = 1e-5, 0.001, 0.01
-LEAST_USE, CLEAR_USE = 0.05, 0.3
+LEAST_USE, CLEAR_USE, FULL_USE = 0.05, 0.3, 0.6
+LEAST_BY_HEART = 0.1  # the use that any working net gets to, times the number of samples
+MANY_LABELS = 1000  # values other than zero, from which one batch stands for the data
 LEAST_USE_IN_A_RUN = 0.03  # over many batches, which cannot be learned by heart
 HURRY, MOST_HURRIED_RATE = 3, 1  # the factor on SGD's rate on a plateau, and its limit
 LEAST_BATCH_TO_SPLIT = 32

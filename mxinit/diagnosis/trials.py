@@ -16,6 +16,7 @@ from ..measure.record import Recording
 from ..measure.trace import Trace
 from ..measure.trials import Trial, mean_loss, set_rate, use_of_the_input
 from ..model import Replica
+from ..model.arrays import arrays_in, as_numpy
 from ..model.batch import Batch
 from ..model.objective import Loss
 from ..model.training import Training
@@ -59,8 +60,12 @@ class BatchTrials:
         has_labels = batch.label is not None or loss is None
         #: Whether there are different samples with different labels, so that their order matters.
         self.has_pairs = has_labels and constant < math.inf and batch.is_varied
+        self.size = batch.size
+        filled = sum(np.count_nonzero(as_numpy(label)) for label in arrays_in(batch.label))
+        self.has_many_labels = self.has_pairs and filled >= limit.MANY_LABELS
         #: Whether a trial that learns may have done so by heart, for all that can be measured.
         self.may_mislead = not self.has_pairs or (ceiling < math.inf and not self.holds_out)
+        self._samples: dict[Trial, Batch] = {}  # that each trains on
         self._uses: dict[Trial, dict[int, float]] = {}  # by the number of steps
         schedule = optimizer.lr_scheduler
         self.warm_up: int = getattr(schedule, "warmup_steps", 0)  # in steps
@@ -76,7 +81,12 @@ class BatchTrials:
         trial.training = None
         return trial
 
-    def begin(self, rate: float, scheduled: bool = True) -> Trial:
+    def on_other_samples(self) -> Trial | None:
+        """The given trial once more, without the first quarter of its samples."""
+        parts = _split(self._replica, self._batch, self._loss, backward=True)
+        return self.begin(self.given.rate, samples=parts[0]) if parts[1:] else None
+
+    def begin(self, rate: float, scheduled: bool = True, samples: Batch | None = None) -> Trial:
         """A short trial at `rate`, which can go on."""
         self._replica.weights = {}
         self._replica.load(self._start)
@@ -85,6 +95,7 @@ class BatchTrials:
             training.optimizer.lr_scheduler = None
         set_rate(training.optimizer, rate)
         trial = Trial("", rate, training=training)
+        self._samples[trial] = samples or self._batch
         mx.random.seed(0)
         self.go_on(trial)
         return trial
@@ -93,7 +104,7 @@ class BatchTrials:
         """Take as many steps again as a short trial has."""
         done = len(trial.losses)
         with self._at_the_end_of(trial):
-            trial.run(lambda _: self._batch, done + limit.TRIAL_STEPS, lambda: None)
+            trial.run(lambda _: self._samples[trial], done + limit.TRIAL_STEPS, lambda: None)
         self._left -= len(trial.losses) - done
 
     @contextmanager
@@ -134,19 +145,36 @@ class BatchTrials:
                 uses[steps] = use_of_the_input(self._replica, [self._batch], self._loss)
         return uses[steps]
 
-    def is_taking_off(self) -> bool:
+    def is_dead(self, trial: Trial) -> bool:
+        """Whether the output ignores the input, and no gradient is left to change that."""
+        if not (self.has_pairs and trial.training) or self.use(trial) != 0:
+            return False
+        return not all(as_numpy(slope).any() for slope in trial.training.gradients.values())
+
+    def is_taking_off(self, least_use: float) -> bool:
         """Whether the budget ended just as a trial began to leave its plateau."""
-        ends = (list(uses.values())[-2:] for uses in self._uses.values() if len(uses) > 1)
-        return any(limit.LEAST_USE >= now > max(2 * before, limit.NO_USE) for before, now in ends)
+        return any(
+            now > max(2 * before, least_use) and self._has_fallen(trial)
+            for trial, uses in self._uses.items()
+            if trial.training and len(uses) > 1
+            for before, now in [list(uses.values())[-2:]]
+        )
+
+    def has_overshot(self) -> bool:
+        """Whether the given trial left its plateau with a spike, and is just back from that."""
+        losses, near = self.given.losses, self._constant + abs(self._constant) / 2
+        is_near = losses[0] < near and losses[-1] < near
+        return self.has_pairs and is_near and self.use(self.given) > limit.FULL_USE
 
     def learns(self, trial: Trial, least_use: float) -> bool:
         """Whether the loss has fallen, by the use of the input, and not by heart."""
-        if self._held_out:
-            with self._at_the_end_of(trial):
-                has_fallen = mean_loss(self._replica, self._held_out, self._loss) < self._ceiling
-        else:
-            has_fallen = self._progress(trial) > 0
-        return has_fallen and not trial.diverges and self.use(trial) > least_use
+        return self._has_fallen(trial) and self.use(trial) > least_use
+
+    def _has_fallen(self, trial: Trial) -> bool:
+        if trial.diverges or not self._held_out:
+            return not trial.diverges and self._progress(trial) > 0
+        with self._at_the_end_of(trial):
+            return mean_loss(self._replica, self._held_out, self._loss) < self._ceiling
 
 
 def is_wild(trial: Trial, rise: float = 1) -> bool:
@@ -159,7 +187,9 @@ def _usual_rate(optimizer: mx.optimizer.Optimizer) -> float:
     return default.default if default and isinstance(default.default, float) else 0.01
 
 
-def _split(replica: Replica, batch: Batch, loss: Loss | None) -> list[Batch]:
+def _split(
+    replica: Replica, batch: Batch, loss: Loss | None, backward: bool = False
+) -> list[Batch]:
     """Three quarters of the samples and the rest, each repeated to fill the shape; or the whole."""
     rows = np.arange(batch.size)
     if len(rows) < limit.LEAST_BATCH_TO_SPLIT:
@@ -169,4 +199,5 @@ def _split(replica: Replica, batch: Batch, loss: Loss | None) -> list[Batch]:
     if not math.isclose(whole, turned, rel_tol=1e-4):
         return [batch]
     cut = 3 * len(rows) // 4
-    return [batch.take(rows % cut), batch.take(cut + rows % (len(rows) - cut))]
+    parts = rows % cut, cut + rows % (len(rows) - cut)
+    return [batch.take(len(rows) - 1 - part if backward else part) for part in parts]

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from benchmarks.workloads import WORKLOADS
-from benchmarks.workloads.nets import dense
+from benchmarks.workloads.nets import chain, conv, dense
 from benchmarks.workloads.workload import OPTIMIZERS
 from tests.diagnosis.test_causes import CE, X, Y, judged, noisy_loss
 
@@ -109,15 +109,51 @@ def test_a_warning_stays_one_if_the_net_begins_to_learn(rate, most):
     assert left < most and result.ok and result.findings[0].kind == "vanishing_signal"
 
 
+@pytest.mark.parametrize(
+    ("name", "rate", "trains"), [("pyramid, adam", 0.001, True), ("capsules, adam", 0.001, False)]
+)
+def test_a_late_take_off_outweighs_an_error_only_with_many_labels(name, rate, trains):
+    result, left = diagnosed_and_trained(WORKLOADS[name], mxinit.Normal(0.003), rate)
+    assert result.findings[0].kind == "vanishing_signal" and result.ok == trains
+    assert left < 0.5 if trains else left > 0.98
+
+
+def test_a_start_that_leaves_its_plateau_with_a_spike_is_no_error():
+    work = WORKLOADS["concatenated ReLU, adam"]
+    result, left = diagnosed_and_trained(work, mxinit.Normal(0.003), 0.1)
+    assert left < 0.5 and result.ok and result.findings[0].kind == "vanishing_signal"
+
+
+def test_a_net_that_dies_by_chance_in_one_trial_gets_a_warning():
+    work = WORKLOADS["8 convolutions"]
+    result, left = diagnosed_and_trained(work, work.authors, 0.01)
+    assert left < 0.3 and result.ok and "either way" in result.findings[0].message
+
+
+def test_zero_layers_that_wake_up_in_turn_are_not_said_to_get_no_gradient():
+    def make():
+        return chain(*(conv(4, "softrelu") for _ in range(3)), conv(1, None))
+
+    work = dataclasses.replace(WORKLOADS["U-Net, denoising"], make=make)
+    result, left = diagnosed_and_trained(work, mxinit.Constant(0), 0.01)
+    assert left < 0.3 and result.ok and result.findings[0].kind == "duplicate_units"
+
+
+def test_a_loss_with_a_large_constant_part_is_not_taken_for_a_standstill():
+    result = judged(dense(1, 10), loss=lambda y, t: CE(y, t) + 200, optimizer=mx.optimizer.Adam())
+    assert result.ok
+
+
 def test_a_cleared_start_still_gets_its_rate_checked():
     work = WORKLOADS["U-Net, denoising"]
     result = diagnosed_and_trained(work, Kaiming(), 1e-9)[0]
     assert "rate_too_low" in [finding.kind for finding in result.findings]
 
 
+@pytest.mark.parametrize("name", ["bilinear pooling, sgd", "concatenated ReLU, sgd"])
 @pytest.mark.parametrize(("init", "trains"), [(mxinit.Uniform(), False), (Kaiming(), True)])
-def test_a_net_that_does_not_learn_is_an_error_even_if_no_layer_stands_out(init, trains):
-    result, left = diagnosed_and_trained(WORKLOADS["bilinear pooling, sgd"], init, 0.01)
+def test_a_net_that_does_not_learn_is_an_error_even_if_no_layer_stands_out(name, init, trains):
+    result, left = diagnosed_and_trained(WORKLOADS[name], init, 0.01)
     assert [finding.kind for finding in result.findings] == ["no_learning"] * (not trains)
     assert left < 0.3 if trains else left > 0.98
 
