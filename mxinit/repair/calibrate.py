@@ -100,4 +100,8 @@ def _rescale(replica: Replica, batch: Batch, keep: Any) -> tuple[Report, dict[st
         if unused.role == "weight" and unused.layer and name not in rows:
             status = _RECURRENT if unused.layer.kind == "rnn" else "not reached"
             rows[name] = CalibratedLayer(unused.path, status)
-    return Report(tuple(rows.values())), values
+    # A fused layer is met by its first weight, and the others belong right after that.
+    first = {p.name: n.weight for n in graph.flow if n.op == "RNN" for p in n.params_at(1)}
+    place = {name: number for number, name in enumerate(rows)}
+    order = sorted(rows, key=lambda name: place.get(first.get(name) or name, place[name]))
+    return Report(tuple(rows[name] for name in order)), values

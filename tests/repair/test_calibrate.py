@@ -68,6 +68,7 @@ def test_a_recurrent_layer_is_reported_and_left():
     net, x = nets.LanguageModel(), nets.tokens()
     net.initialize()
     statuses = {row.path: row.status for row in calibrate(net, x).rows}
+    assert list(statuses)[-1] == "output.weight"
     assert statuses.pop("embed.weight") == statuses.pop("output.weight") == "calibrated"
     assert len(statuses) == 4 and all(s.startswith("recurrent") for s in statuses.values())
 
