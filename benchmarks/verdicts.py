@@ -106,7 +106,7 @@ def slowdown(name):
     )
     calls = {call: partial(call, model, *data, **task) for call in (mxinit.diagnose, mxinit.record)}
     calls.update(trials=weak.diagnosis, steps=lambda: [step(*batch) for _ in range(100)])
-    ours, baseline, with_trials, steps = medians(calls, 5).values()
+    ours, baseline, with_trials, steps = medians(calls, 9).values()
     return ours / baseline, (with_trials - steps) / baseline
 
 
