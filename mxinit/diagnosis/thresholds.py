@@ -33,7 +33,7 @@ MOST_FLOOR_OF_A_CLIP = 0.03  # the same, for a rectifier below which the loss wo
 # The order along an axis of the data: in standard deviations above chance, and over the other's.
 CLEAR_ORDER, ORDER_RATIO = 10, 3
 
-WAKING_STEPS = 3
+LEAST_WAKING_STEPS, MOST_WAKING_STEPS = 3, 12
 TRIAL_STEPS, MOST_TRIAL_STEPS = 20, 100  # at a time, and in all
 LEAST_PROGRESS = 0.05  # the share by which a trial has to beat the start and a constant output
 LEAST_PROGRESS_AFTER_A_SPIKE = 0.5

@@ -62,11 +62,12 @@ class BatchTrials:
         self.has_pairs = has_labels and constant < math.inf and batch.is_varied
         self.size = batch.size
         filled = sum(np.count_nonzero(as_numpy(label)) for label in arrays_in(batch.label))
-        self.has_many_labels = self.has_pairs and filled >= limit.MANY_LABELS
+        self.has_many_labels = filled >= limit.MANY_LABELS
         #: Whether a trial that learns may have done so by heart, for all that can be measured.
         self.may_mislead = not self.has_pairs or (ceiling < math.inf and not self.holds_out)
         self._samples: dict[Trial, Batch] = {}  # that each trains on
         self._uses: dict[Trial, dict[int, float]] = {}  # by the number of steps
+        self._before_the_end: dict[Trial, float] = {}  # the use, as the last steps began
         schedule = optimizer.lr_scheduler
         self.warm_up: int = getattr(schedule, "warmup_steps", 0)  # in steps
         rate = getattr(schedule, "base_lr_orig", optimizer.lr)
@@ -103,6 +104,8 @@ class BatchTrials:
     def go_on(self, trial: Trial) -> None:
         """Take as many steps again as a short trial has."""
         done = len(trial.losses)
+        if done and self._left < 2 * limit.TRIAL_STEPS:
+            self._before_the_end[trial] = self.use(trial)
         with self._at_the_end_of(trial):
             trial.run(lambda _: self._samples[trial], done + limit.TRIAL_STEPS, lambda: None)
         self._left -= len(trial.losses) - done
@@ -154,10 +157,8 @@ class BatchTrials:
     def is_taking_off(self, least_use: float) -> bool:
         """Whether the budget ended just as a trial began to leave its plateau."""
         return any(
-            now > max(2 * before, least_use) and self._has_fallen(trial)
-            for trial, uses in self._uses.items()
-            if trial.training and len(uses) > 1
-            for before, now in [list(uses.values())[-2:]]
+            self._has_fallen(trial) and self.use(trial) > max(2 * before, least_use)
+            for trial, before in self._before_the_end.items()
         )
 
     def has_overshot(self) -> bool:

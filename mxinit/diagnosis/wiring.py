@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from dataclasses import replace
 from typing import Any
 
@@ -85,13 +84,16 @@ def _woken(replica: Replica, batch: Batch, loss: Loss | None) -> set[str]:
     replica.load(before)
     training = Training(replica, loss, mx.optimizer.Adam(1e-3, epsilon=1e-30), compiled=False)
     woken: set[str] = set()
-    for step in itertools.count(1):
+    for step in range(1, limit.MOST_WAKING_STEPS + 1):
         training.step(batch)
         count = len(woken)
         woken.update(name for name, slope in training.gradients.items() if as_numpy(slope).any())
         # Zero layers wake up one after the other.
-        if woken.issuperset(training.names) or (step >= limit.WAKING_STEPS and len(woken) == count):
+        has_settled = step >= limit.LEAST_WAKING_STEPS and len(woken) == count
+        if has_settled or woken.issuperset(training.names):
             break
+    else:
+        woken.update(training.names)  # for all that is known
     replica.weights = before
     return woken
 

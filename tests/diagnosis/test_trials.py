@@ -118,6 +118,12 @@ def test_a_late_take_off_outweighs_an_error_only_with_many_labels(name, rate, tr
     assert left < 0.5 if trains else left > 0.98
 
 
+def test_a_use_that_creeps_up_over_the_whole_trial_is_no_take_off():
+    work = WORKLOADS["upscaling, adam"]
+    result, left = diagnosed_and_trained(work, mxinit.Uniform.between(0, 0.1), 0.001)
+    assert left > 0.98 and not result.ok
+
+
 def test_a_start_that_leaves_its_plateau_with_a_spike_is_no_error():
     work = WORKLOADS["concatenated ReLU, adam"]
     result, left = diagnosed_and_trained(work, mxinit.Normal(0.003), 0.1)
