@@ -13,7 +13,7 @@ from .. import __version__
 from ..errors import MxinitError, cause
 from .check import check
 from .compare import compare_starts
-from .task import LOSSES
+from .losses import LOSSES
 
 OK, FAILING, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
 

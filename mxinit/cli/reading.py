@@ -24,16 +24,16 @@ MAX_SYMBOL_BYTES = 256 << 20
 MAX_BATCH_VALUES = 1 << 28
 
 
-def load_model(source: str) -> tuple[gluon.Block, list[Node], str]:
+def load_model(source: str) -> tuple[gluon.Block, list[Node], Node | None]:
     """The block for a symbol file or a zoo name, and for a file its inputs and its loss layer.
 
     A symbol that was exported in NumPy mode switches that mode on.
     """
     path = Path(source)
     if not path.exists() and path.suffix != ".json" and path.name == source:
-        return _from_zoo(source), [], ""
+        return _from_zoo(source), [], None
     with located(source):
-        graph, loss_layer = _read_graph(path), ""
+        graph, loss_layer = _read_graph(path), None
         try:
             if "is_np_shape" in (graph.get("attrs") or {}):
                 mx.npx.set_np()
@@ -43,7 +43,8 @@ def load_model(source: str) -> tuple[gluon.Block, list[Node], str]:
             for head in graph["heads"]:
                 last = graph["nodes"][head[0]]
                 if KINDS.get(last["op"]) == "loss":
-                    head[:], loss_layer = last["inputs"][0], last["op"]
+                    head[:] = last["inputs"][0]
+                    loss_layer = Node(last["op"], last["name"], last.get("attrs", {}))
             inputs = _inputs(upstream(from_json(graph, ())))
             symbol = mx.sym.load_json(json.dumps(graph))
             with warnings.catch_warnings():

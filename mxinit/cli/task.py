@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from argparse import Namespace
 from dataclasses import dataclass
 from typing import Any
@@ -10,27 +9,10 @@ from typing import Any
 import numpy as np
 from mxnet import gluon
 
-from ..errors import MxinitError, choice
+from ..errors import MxinitError
 from ..model import open_model
+from .losses import LOSSES, loss_named, loss_of
 from .reading import exported_params, load_batch, load_model, load_params, random_batch
-
-LOSSES = {
-    "softmax_ce": gluon.loss.SoftmaxCELoss,
-    "sigmoid_bce": gluon.loss.SigmoidBCELoss,
-    "l2": gluon.loss.L2Loss,
-    "l1": gluon.loss.L1Loss,
-    "huber": gluon.loss.HuberLoss,
-    "hinge": gluon.loss.HingeLoss,
-    "squared_hinge": gluon.loss.SquaredHingeLoss,
-    "logistic": gluon.loss.LogisticLoss,
-    "kl_div": gluon.loss.KLDivLoss,
-}
-_OTHER_NAMES = {
-    "softmax_ce": "ce softmax crossentropy softmaxcrossentropy softmaxoutput",
-    "sigmoid_bce": "bce sigmoid sigmoidbinarycrossentropy logisticregressionoutput",
-    "l2": "mse linearregressionoutput",
-    "l1": "mae maeregressionoutput",
-}
 
 
 @dataclass(frozen=True)
@@ -60,9 +42,9 @@ def read_task(args: Namespace) -> Task:
     if len(data[0]) < 2:
         raise MxinitError("the batch needs at least 2 samples, to tell signal from a constant")
 
-    label, loss = None, args.loss and _loss_named(args.loss)
+    label, loss = None, args.loss and loss_named(args.loss)
     if args.label:
-        label, loss = load_batch(args.label, None), loss or (loss_layer and _loss_named(loss_layer))
+        label, loss = load_batch(args.label, None), loss or (loss_layer and loss_of(loss_layer))
         if len(label) != len(data[0]):
             raise MxinitError(
                 f"{args.label} has {len(label)} labels, but the data has {len(data[0])} samples"
@@ -74,12 +56,3 @@ def read_task(args: Namespace) -> Task:
     for path in exported_params(args.model)[-1:] if constants and not args.params else ():
         load_params(net, path, data, only_constants=True)  # a symbol has only their names
     return Task(net, data, label, loss or None, missing)
-
-
-def _loss_named(text: str) -> Any:
-    """By our name, Gluon's class name, or a common abbreviation."""
-    word = re.sub(r"[-_ ]|loss$", "", text.lower())
-    for name, loss in LOSSES.items():
-        if word in (name.replace("_", ""), *_OTHER_NAMES.get(name, "").split()):
-            return loss()
-    return LOSSES[choice("loss", text, LOSSES)]()
