@@ -10,12 +10,12 @@ from typing import Any
 import mxnet as mx
 import numpy as np
 
+from .diagnosis.course import look_at
 from .diagnosis.diagnose import examine_model
 from .diagnosis.findings import Diagnosis
 from .diagnosis.run import Run
 from .errors import MxinitError, integer
 from .measure.board import write_trace, write_updates
-from .measure.record import record
 from .measure.trace import Trace
 from .model import open_model, open_ready
 from .model.arrays import as_numpy, map_arrays, root_mean_square
@@ -83,12 +83,14 @@ class ActivationRecorder:
             take()
 
     def _record(self, step: int, data: Sequence[Any], label: Any, loss: Loss | None) -> None:
+        model = open_ready(self.model, data)
         if self._run:
-            trace = replace(record(self.model, *data, label=label, loss=loss), step=step)
+            trace, use = look_at(model, data, label, loss, self._run.course.has_yet_to_learn)
         else:
-            start = examine_model(open_ready(self.model, data), data, label, loss, None)
-            trace, self._run = replace(start.trace, step=step), Run(start, step)
-        self._run.add(trace)
+            start = examine_model(model, data, label, loss, None)
+            trace, use, self._run = start.trace, None, Run(start, step)
+        trace = replace(trace, step=step)
+        self._run.add(trace, use)
         if len(self._traces) >= self._most - 1:
             self._stride *= 2
             self._traces[:] = [t for t in self._traces if not (t.step or 0) % self._stride]

@@ -23,6 +23,7 @@ from .rate import learning_rate, rate_beside
 from .signal import along_main_paths
 from .task import Task
 from .trials import BatchTrials, is_wild
+from .values import decayed
 
 Verdict = tuple[list[Finding], list[str]]  # the findings, and what was left unchecked
 
@@ -66,7 +67,7 @@ def _rated(found: list[Finding], is_spent: bool, trace: Trace, trials: BatchTria
     """The check of the rate, where the start is not in doubt."""
     finding = learning_rate(trials, trace.layers[-1].name)
     if trials.has_pairs and not (finding or is_spent or trials.falls(trials.given)):
-        finding = _standstill(trials)
+        finding = _standstill(trace, trials)
     if finding or trials.falls(trials.given):
         return [*found, *filter(None, [finding])], []
     return found, ["the learning rate, as a short trial is too short to tell."]
@@ -89,7 +90,7 @@ def _settled(found: list[Finding], is_error: bool, trace: Trace, trials: BatchTr
     if not working:
         # With few labels, the noise of a real run can hold back a net that takes off on one batch.
         is_telling = not is_error or (trials.has_many_labels and not trials.may_mislead)
-        if (is_telling and trials.is_taking_off(limit.NO_USE)) or trials.has_overshot():
+        if is_telling and trials.is_taking_off(limit.NO_USE):
             found = _graded(found, WARNING, " Still, it began to learn as a short trial ended.")
         elif is_error or not trace.has_trained:  # which may have left it little to learn
             where = "on samples held out from it" if trials.holds_out else "from its input"
@@ -121,13 +122,15 @@ def _graded(found: list[Finding], severity: str | None, remark: str) -> list[Fin
     ]
 
 
-def _standstill(trials: BatchTrials) -> Finding | None:
+def _standstill(trace: Trace, trials: BatchTrials) -> Finding | None:
     """A start that looks sound, and still makes no use of the input by the end of the trial."""
     given, second = trials.given, second_chance(trials)
     learns = learns_in_a_hurry(trials, second or given, limit.LEAST_USE if second else limit.NO_USE)
     if given.has_exploded or trials.use(given) > limit.NO_USE:
         return None
     end = trials.trace_after(given)
+    if shrunk := decayed(trace, end):
+        return shrunk
     story = (
         f"The start looks sound, but after {len(given.losses)} steps at a rate of {given.rate:g}"
     )

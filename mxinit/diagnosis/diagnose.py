@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 from ..measure.record import Recording
@@ -14,10 +15,11 @@ from .by_training import by_training
 from .findings import ERROR, OF_THE_START, Diagnosis, Finding, ranked
 from .signal import along_main_paths
 from .task import Task, bad_label, high_loss, limited_output
+from .trainer import left_out, stale_trainer
 from .trials import as_optimizer
 from .units import one_feature
-from .values import non_finite, unscaled_input
-from .wiring import foreign_trainer, mixed_samples, no_gradient, recurs_across_samples
+from .values import blank_data, non_finite, unscaled_input
+from .wiring import mixed_samples, no_gradient, recurs_across_samples
 
 NEEDS_A_LOSS = "the labels, the starting loss and the last activation: pass label= and loss=."
 NEEDS_AN_OPTIMIZER = "the learning rate: pass optimizer=, and a loss."
@@ -34,16 +36,20 @@ def diagnose(
     `mx.optimizer.Optimizer`, a copy of it takes up to 100 steps. They check the rate, and decide
     whether a doubtful start is an error.
     """
-    stepper = as_optimizer(optimizer)
-    result = examine_model(open_ready(model, data), data, label, loss, stepper)
-    result.found += filter(None, [foreign_trainer(model, optimizer, result.trace)])
+    stepper, fixed = as_optimizer(optimizer), left_out(model, optimizer)
+    result = examine_model(open_ready(model, data), data, label, loss, stepper, fixed=fixed)
+    result.found += filter(None, [stale_trainer(model, optimizer, result.trace)])
     return result.diagnosis()
 
 
 @in_worker
-def examine_model(model: Model, data: Sequence[Any], label: Any, *task: Any) -> Examination:
-    """All the checks, on a replica of `model`."""
+def examine_model(
+    model: Model, data: Sequence[Any], label: Any, *task: Any, fixed: Collection[str] = ()
+) -> Examination:
+    """All the checks, on a replica of `model` in which the `fixed` parameters do not learn."""
     with replicate(model) as replica:
+        for name in fixed:
+            replica.declared[name] = replace(replica.declared[name], trainable=False)
         return Examination(replica, replica.batch(data, label), *task)
 
 
@@ -64,7 +70,10 @@ class Examination:
         self.trace, self.constant = seen.trace, math.inf
         found, self.skipped = along_main_paths(self.trace, batch.is_varied)
         self.found: list[Finding] = found
-        broken = non_finite(self.trace)
+        blank, broken = blank_data(self.trace, batch), non_finite(self.trace)
+        if blank:
+            self.found, self.skipped = [blank], ["everything else, as that takes real data."]
+            return
         has_loss = self.trace.loss is not None
         fast_loss = hybridized(loss)
         task = Task(replica, batch, fast_loss, seen) if has_loss and seen.has_heads else None
@@ -91,6 +100,8 @@ class Examination:
                 self.skipped.append(NEEDS_A_TRIAL)
         elif self._has("bad_label", "limited_output", "no_gradient"):
             self.skipped.append("the learning rate, as no rate mends the finding above.")
+        elif task and task.lacks_a_bias and self._has_only("high_loss"):
+            self.skipped.append("the learning rate, as no short trial gets as far as the labels.")
         else:
             task = task if self.constant < math.inf else None
             job = replica, batch, fast_loss, optimizer
@@ -102,6 +113,9 @@ class Examination:
 
     def _has(self, *kinds: str) -> bool:
         return any(f.kind in kinds and f.severity == ERROR for f in self.diagnosis().findings)
+
+    def _has_only(self, kind: str) -> bool:
+        return [finding.kind for finding in self.found] == [kind]
 
     def diagnosis(self) -> Diagnosis:
         """The findings, causes first."""

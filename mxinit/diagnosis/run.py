@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import deque
 from dataclasses import replace
 from statistics import median
@@ -11,12 +10,11 @@ import numpy as np
 
 from ..measure.trace import Trace
 from . import thresholds as limit
+from .course import WINDOW, Course
 from .diagnose import NEEDS_A_LOSS, NEEDS_AN_OPTIMIZER, Examination
-from .findings import ERROR, OF_THE_START, Diagnosis, Finding, ranked
+from .findings import ERROR, OF_THE_START, WARNING, Diagnosis, Finding, ranked
 from .signal import along_main_paths
-from .values import non_finite
-
-_WINDOW = 3  # recordings, since one batch's loss is noisy
+from .values import decayed, non_finite
 
 
 class Run:
@@ -24,16 +22,14 @@ class Run:
 
     def __init__(self, start: Examination, step: int) -> None:
         self._start, self._first, self._last = start, replace(start.trace, step=step), start.trace
-        self._losses: deque[float] = deque(maxlen=_WINDOW)
-        self._updates: deque[float] = deque(maxlen=_WINDOW)
-        self._lowest, self._count = math.inf, 0
+        self.course, self._count = Course(start.trace.loss or 0, start.constant), 0
+        self._updates: deque[float] = deque(maxlen=WINDOW)
         self._broken: Finding | None = None
         self._states: dict[str, Finding] = {}  # of the units, each since it began
-        self._upset: Finding | None = None  # the loss has left its course, and not come back
         self._largest_update = 0.0  # since the run was last on course
 
-    def add(self, trace: Trace) -> None:
-        """Take in a recording."""
+    def add(self, trace: Trace, use: float | None) -> None:
+        """Take in a recording, and the net's use of its input on that batch."""
         self._last, self._count = trace, self._count + 1
         broken = non_finite(trace)
         if broken:
@@ -44,7 +40,9 @@ class Run:
             k: self._states.get(k, replace(f, step=trace.step)) for k, f in found.items()
         }
         if trace.loss is not None:
-            self._follow(trace, trace.loss)
+            self.course.add(trace, trace.loss, use)
+            if self.course.is_on_course and not self._has_stalled():
+                self._largest_update = 0.0
 
     def add_updates(self, trace: Trace) -> None:
         """Take in the updates that followed a recording."""
@@ -54,62 +52,50 @@ class Run:
             self._updates.append(float(median(sizes)))
             self._largest_update = np.fmax(self._largest_update, self._updates[-1])
 
-    def _follow(self, trace: Trace, loss: float) -> None:
-        self._losses.append(loss)
-        self._lowest = min(self._lowest, float(median(self._losses)))
-        first, bar = self._first.loss or 0, self._bar()
-        # It has lost most of what it had gained, or it has shot above where it began.
-        had_learned = self._lowest < bar - 0.25 * abs(bar)
-        is_off = (
-            loss > bar - 0.2 * (bar - self._lowest) if had_learned else loss > first + abs(first)
-        )
-        if is_off and not self._upset:
-            message = (
-                f"The loss was down to {self._lowest:.3g}, and is {loss:.3g} at step {trace.step}."
-            )
-            self._upset = Finding(
-                "rate_too_high", ERROR, trace.layers[-1].name, loss, message, trace.step
-            )
-        elif not is_off and self._is_learning():
-            self._upset, self._largest_update = None, 0.0
+    def _is_under_way(self) -> bool:
+        return (self._last.step or 0) - (self._first.step or 0) >= limit.LEAST_STEPS_TO_STALL
 
-    def _bar(self) -> float:
-        """The loss to beat. A run that resumes far below a constant's need not fall further."""
-        first, constant = self._first.loss or 0, self._start.constant
-        return constant if first < constant - 0.3 * abs(constant) else min(first, constant)
-
-    def _is_learning(self) -> bool:
-        bar = self._bar()
-        return bool(self._losses) and median(self._losses) < bar - limit.LEAST_PROGRESS * abs(bar)
+    def _has_stalled(self) -> bool:
+        """Whether the net has had its time, and knows no more than the labels' average."""
+        return self._is_under_way() and self.course.use < limit.LEAST_USE_IN_A_RUN
 
     def diagnosis(self) -> Diagnosis:
         """The verdict so far. A run that learns is not blamed for how it looks."""
         at_first = [replace(f, step=self._first.step) for f in self._start.diagnosis().findings]
-        is_learning = self._is_learning() and not self._broken
-        found = [
-            f for f in at_first if not (is_learning and f.kind in (*OF_THE_START, "high_loss"))
-        ]
-        known = {finding.kind for finding in at_first}
-        later = [f for kind, f in self._states.items() if kind not in known and not is_learning]
-        if self._broken and "non_finite" not in known:
-            later.append(self._broken)
-        found += [*later, *filter(None, [self._too_high(later, is_learning), self._idle()])]
+        is_learning = self.course.has_fallen and not (self._broken or self._has_stalled())
+        if is_learning:
+            found = [f for f in at_first if f.kind not in (*OF_THE_START, "high_loss")]
+        else:
+            found = at_first + self._since_then({finding.kind for finding in at_first})
+        found += filter(None, [self._idle(is_learning)])
         if not any(finding.severity == ERROR for finding in found) and not is_learning:
-            found += filter(None, [self._too_low()])
+            found += filter(None, [self._too_low() or self._standstill()])
         skipped = [s for s in self._start.skipped if s == NEEDS_A_LOSS]
         if not self._updates and NEEDS_AN_OPTIMIZER in self._start.skipped:
             skipped.append("the learning rate, as no update has been seen yet.")
+        if self.course.has_yet_to_learn and not (is_learning or found):
+            skipped.append("whether the net learns, as the run does not show that yet.")
         return Diagnosis(ranked(found, self._last), tuple(skipped), self._last)
 
-    def _too_high(self, later: list[Finding], is_learning: bool) -> Finding | None:
-        signs = [f for f in (self._upset, *later) if f and f.severity == ERROR]
-        is_wild = self._largest_update > limit.MOST_UPDATE
-        if is_learning or not signs or not (is_wild or (self._upset and self._is_lasting())):
+    def _since_then(self, known: set[str]) -> list[Finding]:
+        """What has gone wrong since the start, which had the `known` kinds of finding."""
+        later = [f for f in (*self._states.values(), self._broken) if f and f.kind not in known]
+        shrunk = None if self._broken else decayed(self._first, self._last)
+        if shrunk and (later or self._has_stalled()):
+            return [replace(shrunk, step=later[0].step if later else self._first.step)]
+        return [*later, *filter(None, [self._too_high(later)])]
+
+    def _too_high(self, later: list[Finding]) -> Finding | None:
+        upset = self.course.upset
+        signs = [f for f in (upset, *later) if f and f.severity == ERROR]
+        is_lasting = self.course.times_off >= WINDOW  # or it may be a few hard batches
+        most = limit.HEALTHY_UPDATE if is_lasting else limit.MOST_UPDATE
+        if not signs or self._largest_update <= most:
             return None
         if self._broken and "The data" in self._broken.message:
             return None
         first = min(signs, key=lambda finding: finding.step or 0)
-        what = first.message if first is self._upset else f"Step {first.step} shows {first.kind}."
+        what = first.message if first is upset else f"Step {first.step} shows {first.kind}."
         message = (
             f"{what} One step has changed the weights by up to {self._largest_update:.2g} of their "
             f"size, where about {limit.HEALTHY_UPDATE:g} is healthy. Go back to before that step, "
@@ -119,34 +105,56 @@ class Run:
             "rate_too_high", ERROR, first.layer, self._largest_update, message, first.step
         )
 
-    def _is_lasting(self) -> bool:
-        has_stayed = self._upset and self._upset.step != self._last.step
-        return bool(has_stayed and self._largest_update > limit.HEALTHY_UPDATE)
-
     def _too_low(self) -> Finding | None:
-        if len(self._updates) < 2 or max(self._updates) > limit.LEAST_UPDATE:
+        least = limit.SLOW_UPDATE if self._is_under_way() else limit.LEAST_UPDATE
+        if len(self._updates) < 2 or max(self._updates) > least:
             return None
         size = float(median(self._updates))
         message = (
             f"A step changes the weights by {size:.2g} of their size, where about "
             f"{limit.HEALTHY_UPDATE:g} is healthy. Use about {limit.HEALTHY_UPDATE / size:.0e} "
-            "times the rate."
+            "times the rate, or check its schedule and the batch size given to trainer.step."
         )
-        return Finding(
-            "rate_too_low", ERROR, self._last.layers[-1].name, size, message, self._first.step
-        )
+        severity = WARNING if max(self._updates) > limit.LEAST_UPDATE else ERROR
+        layer = self._last.layers[-1].name
+        return Finding("rate_too_low", severity, layer, size, message, self._first.step)
 
-    def _idle(self) -> Finding | None:
+    def _standstill(self) -> Finding | None:
+        """A warning, since the net may be on a plateau that it will leave."""
+        if not self._has_stalled():
+            return None
+        is_wild = self._largest_update > limit.WILD_UPDATE
+        advice = (
+            f"One step has changed the weights by {self._largest_update:.2g} of their size: start "
+            "again at a tenth of the rate."
+            if is_wild
+            else "Check that the labels belong to their samples, and let mxinit.compare try other "
+            "starts and rates."
+        )
+        message = (
+            f"By step {self._last.step}, the loss is still hardly higher if the samples swap their "
+            f"outputs. So the net has learned little beyond the labels' average. {advice}"
+        )
+        kind, layer = "rate_too_high" if is_wild else "no_learning", self._last.layers[-1].name
+        return Finding(kind, WARNING, layer, self.course.use, message, self._first.step)
+
+    def _idle(self, is_learning: bool) -> Finding | None:
         """Weights that have a gradient, and still are what they were."""
         before = {param.name: (param.mean, param.std) for param in self._first.params}
-        weights = [p for p in self._last.params if p.trainable and p.name.endswith("weight")]
-        idle = [p for p in weights if p.grad_norm and before.get(p.name) == (p.mean, p.std)]
+        weights = [p for p in self._last.params if p.grad_norm and p.name.endswith("weight")]
+        idle = [p for p in weights if before.get(p.name) == (p.mean, p.std)]
         has_moved = bool(self._updates) and max(self._updates) > limit.LEAST_UPDATE
-        if self._count < _WINDOW or not idle or not (has_moved or len(idle) == len(weights)):
+        if self._count < WINDOW or not idle or not (has_moved or idle == weights):
             return None
+        heads = [param for param in idle if param.layer and self._last[param.layer].is_head]
+        first = (heads or idle)[0]
         message = (
-            f"{idle[0].path} has a gradient, but has not changed since step {self._first.step}. "
+            f"{first.path} has a gradient, but has not changed since step {self._first.step}. "
             "Check that the Trainer has it, that trainer.step runs, and that the rate is not 0."
         )
-        layer = idle[0].layer or idle[0].path
-        return Finding("no_gradient", ERROR, layer, len(idle), message, self._first.step)
+        # Fine-tuning often gives the Trainer the last layer alone.
+        severity = ERROR if idle == weights or (heads and not is_learning) else WARNING
+        if severity == WARNING:
+            message += " If it is meant to stay, grad_req='null' saves the time for its gradient."
+        layer = first.layer or first.path
+        return Finding("no_gradient", severity, layer, len(idle), message, self._first.step)

@@ -34,6 +34,8 @@ class Task:
         self.bends = [
             n for n in graph.flow if n in bends and graph.downstream([n]).isdisjoint(bends)
         ]
+        self.bounds = {node: node.curve.bounds for node in self.bends if node.curve}
+        self.bounds.update({n: (0, 1) for n in graph.outputs if n.op == "LogisticRegressionOutput"})
         self.tail = Tail(replica, batch, loss, self.heads)
         self._tail_from = partial(Tail, replica, batch, loss)
         self.layer = seen.names[self.heads[-1]]
@@ -48,6 +50,17 @@ class Task:
         """The best constant output, and its loss."""
         constants, value = self.tail.best_constant(per_unit=False)
         return self.tail.spread_out(constants), value
+
+    @cached_property
+    def is_offset(self) -> bool:
+        """Whether the loss is above a constant's more for the outputs' level than their spread."""
+        level = self.tail.loss({n: np.full(x.shape, x.mean()) for n, x in self.tail.now.items()})
+        return level > ((self.trace.loss or 0) + self.constant[1]) / 2
+
+    @property
+    def lacks_a_bias(self) -> bool:
+        """Whether that level has to be learned by each row of an embedding on its own."""
+        return all(node.kind == "embedding" for node in self.heads) and self.is_offset
 
     def above_a_constant(self, times: float) -> float:
         """The loss that lies above a constant output's by so many times that."""
@@ -86,7 +99,10 @@ def bad_label(task: Task) -> Finding | None:
             fault = broadcast
         if fault:
             return Finding("bad_label", ERROR, task.layer, *fault)
-    return _unbounded_loss(task, outputs)
+    slopes = task.tail.slope(outputs)[1]
+    if not any(slope.any() for slope in slopes.values()):  # which `no_gradient` reports
+        return None
+    return _unbounded_loss(task, slopes) or _nothing_to_learn(task, outputs)
 
 
 def _broadcast(task: Task, label: np.ndarray, change: Change) -> tuple[float, str] | None:
@@ -120,22 +136,19 @@ def _no_class(task: Task, label: np.ndarray, change: Change) -> tuple[float, str
 
 def _out_of_reach(task: Task, label: np.ndarray) -> tuple[float, str] | None:
     """Targets that lie beyond the bound of the last activation."""
-    for node in task.bends:
-        if node.curve and math.prod(node.shape) == label.size:
-            low, high = node.curve.bounds
-            if label.min() < low - 0.05 * np.ptp(label) or label.max() > high + 0.05 * np.ptp(
-                label
-            ):
-                return float(label.max()), (
-                    f"The labels run from {label.min():.3g} to {label.max():.3g}, but "
-                    f"{task.names[node]} gives only {low:.3g} to {high:.3g}. Rescale the labels, "
-                    "or remove that activation."
-                )
+    margin = 0.05 * np.ptp(label)
+    for node, (low, high) in task.bounds.items():
+        is_outside = label.min() < low - margin or label.max() > high + margin
+        if is_outside and math.prod(node.shape) == label.size:
+            return float(label.max()), (
+                f"The labels run from {label.min():.3g} to {label.max():.3g}, but "
+                f"{task.names.get(node, node.label)} gives only {low:.3g} to {high:.3g}. Rescale "
+                "the labels, or remove that activation."
+            )
     return None
 
 
-def _unbounded_loss(task: Task, outputs: Values) -> Finding | None:
-    slopes = task.tail.slope(outputs)[1]
+def _unbounded_loss(task: Task, slopes: Values) -> Finding | None:
     near, far = (
         task.tail.loss({node: -size * np.sign(slope) for node, slope in slopes.items()})
         for size in (1e3, 1e4)
@@ -143,10 +156,28 @@ def _unbounded_loss(task: Task, outputs: Values) -> Finding | None:
     if not far < 5 * near < 0:
         return None
     message = (
-        "The loss has no minimum: it falls for ever as the output grows. A binary cross-entropy "
-        "does that with labels outside 0 to 1, and so does a loss that expects log-probabilities."
+        "The loss has no minimum: it falls for ever as the output grows. Look for labels outside 0 "
+        "to 1 in a binary cross-entropy, logits where log-probabilities are expected, a wrong "
+        "sign, or the output and the label in each other's place."
     )
     return Finding("bad_label", ERROR, task.layer, far, message)
+
+
+def _nothing_to_learn(task: Task, outputs: Values) -> Finding | None:
+    """The labels differ, and still one constant is the best output for every sample."""
+    start, constant = task.constant
+    if task.bends or task.tail.has_one_label:
+        return None
+    pull = sum(np.abs(slope).sum() for slope in task.tail.slope(start)[1].values())
+    if pull > 1e-3 or not math.isclose(
+        _floor(task.tail, outputs, -math.inf), constant, rel_tol=1e-4
+    ):
+        return None
+    message = (
+        "No output has a lower loss than a constant one, so there is nothing to learn. A hinge "
+        "loss needs labels of -1 and 1, and a softmax cross-entropy needs a unit for each class."
+    )
+    return Finding("bad_label", ERROR, task.layer, constant, message)
 
 
 def limited_output(task: Task) -> Finding | None:
@@ -201,9 +232,7 @@ def high_loss(task: Task) -> Finding | None:
     if not loss > task.above_a_constant(0.5):
         return None
     now, best = task.tail.now, task.constant[0]
-    level = task.tail.loss({node: np.full(x.shape, x.mean()) for node, x in now.items()})
-    has_biases = all(node.kind != "embedding" for node in now)
-    is_offset = has_biases and level - constant > (loss - constant) / 2
+    is_offset = all(node.kind != "embedding" for node in now) and task.is_offset
     offset = max(abs(x.mean() - best[node].mean()) for node, x in now.items())
     is_far = is_offset and offset > limit.FAR_LABELS and not task.bends
     if not (is_far or loss > task.above_a_constant(limit.HIGH_LOSS)):
@@ -215,6 +244,12 @@ def high_loss(task: Task) -> Finding | None:
             "bias at their level, as mxinit.suggest does with label= and loss=, or standardize "
             "the targets of a regression."
         )
+    elif task.lacks_a_bias:
+        advice = (
+            "The output is far from the labels' level, which each row of an embedding has to learn "
+            "on its own. Subtract the labels' mean, or add it to the output."
+        )
     message = f"The loss starts at {loss:.3g}, where a constant output has {constant:.3g}. {advice}"
     hopeless = is_far or loss > task.above_a_constant(limit.HOPELESS_LOSS)
-    return Finding("high_loss", ERROR if hopeless else WARNING, task.layer, loss, message)
+    severity = ERROR if hopeless and not task.lacks_a_bias else WARNING
+    return Finding("high_loss", severity, task.layer, loss, message)

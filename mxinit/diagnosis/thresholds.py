@@ -40,7 +40,7 @@ LEAST_PROGRESS_AFTER_A_SPIKE = 0.5
 SMALL_SPIKE = 0.25  # the rise in loss from which a rate that does not work counts as too high
 # The share by which the loss rises with other samples' outputs. To outweigh an error takes more.
 NO_USE_AT_ALL, PLATEAU_USE, NO_USE = 1e-5, 0.001, 0.01
-LEAST_USE, CLEAR_USE, FULL_USE = 0.05, 0.3, 0.6
+LEAST_USE, CLEAR_USE = 0.05, 0.3
 LEAST_BY_HEART = 0.1  # the use that any working net gets to, times the number of samples
 MANY_LABELS = 1000  # values other than zero, from which one batch stands for the data
 LEAST_USE_IN_A_RUN = 0.03  # over many batches, which cannot be learned by heart
@@ -50,4 +50,6 @@ HEALTHY_DROP = 0.3  # of the loss, in a short trial at a good rate
 RATE_TOO_LOW, RATE_FAR_TOO_LOW = 100, 1000  # the factor up to a rate that works
 
 # A run: the size of a weight's update in one step, over the size of the weight.
-LEAST_UPDATE, HEALTHY_UPDATE, MOST_UPDATE = 1e-6, 1e-3, 0.02
+LEAST_UPDATE, SLOW_UPDATE, HEALTHY_UPDATE, MOST_UPDATE, WILD_UPDATE = 1e-6, 5e-5, 1e-3, 0.02, 0.1
+LEAST_STEPS_TO_STALL = 100
+MOST_SHRINKAGE = 0.5  # the share of their size that weights may lose in a run that does not learn

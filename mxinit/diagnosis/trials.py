@@ -161,12 +161,6 @@ class BatchTrials:
             for trial, before in self._before_the_end.items()
         )
 
-    def has_overshot(self) -> bool:
-        """Whether the given trial left its plateau with a spike, and is just back from that."""
-        losses, near = self.given.losses, self._constant + abs(self._constant) / 2
-        is_near = losses[0] < near and losses[-1] < near
-        return self.has_pairs and is_near and self.use(self.given) > limit.FULL_USE
-
     def learns(self, trial: Trial, least_use: float) -> bool:
         """Whether the loss has fallen, by the use of the input, and not by heart."""
         return self._has_fallen(trial) and self.use(trial) > least_use

@@ -1,11 +1,12 @@
-"""The checks of the data, and of values that are not numbers."""
+"""The checks of the values themselves: the data, shrinking weights, and what is not a number."""
 
 from __future__ import annotations
 
 import math
+from statistics import median
 
 from ..measure.trace import Trace
-from ..model.arrays import arrays_in, is_float, root_mean_square
+from ..model.arrays import arrays_in, as_numpy, is_float, root_mean_square
 from ..model.batch import Batch
 from . import thresholds as limit
 from .findings import ERROR, WARNING, Finding
@@ -37,7 +38,7 @@ def non_finite(trace: Trace) -> Finding | None:
     if trace.loss is not None and not math.isfinite(trace.loss):
         message = (
             "The loss is NaN or infinite, though the output is finite. Look in the loss for a "
-            "root, a logarithm or a division."
+            "root, a logarithm or a division. With from_sigmoid=True, it needs probabilities."
         )
         return found(trace.layers[-1].name, trace.loss, message)
     for layer in reversed(trace.layers):
@@ -48,6 +49,27 @@ def non_finite(trace: Trace) -> Finding | None:
             )
             return found(layer.name, layer.grad_std, message)
     return None
+
+
+def blank_data(trace: Trace, batch: Batch) -> Finding | None:
+    """Data that is all zeros, or the same for samples whose labels differ."""
+    outputs_differ = any(layer.signal for layer in trace.layers if layer.is_head)
+    if outputs_differ or batch.is_varied:
+        return None
+    labels = (
+        as_numpy(label) for label in arrays_in(batch.label) if label.shape[:1] == (batch.size,)
+    )
+    if trace.inputs and not any(read.rms for read in trace.inputs):
+        fault = "The data is all zeros"
+    elif any((label != label[0]).any() for label in labels):
+        fault = f"All {batch.size} samples are the same, though their labels differ"
+    else:
+        return None
+    message = (
+        f"{fault}. Pass a real batch. If this is one, look at how it is loaded: a cast to "
+        "integers, for one, turns values between 0 and 1 into 0."
+    )
+    return Finding("unscaled_input", ERROR, trace.layers[0].name, 0, message)
 
 
 def unscaled_input(trace: Trace, batch: Batch) -> Finding | None:
@@ -74,6 +96,20 @@ def unscaled_input(trace: Trace, batch: Batch) -> Finding | None:
         )
         return Finding("unscaled_input", WARNING, read.layer, value, message)
     return None
+
+
+def decayed(before: Trace, after: Trace) -> Finding | None:
+    """Weights that have shrunk all over the net. Ask only of a run that does not learn."""
+    weights = (p for p in before.params if p.trainable and p.std and p.name.endswith("weight"))
+    sizes = {param.name: param.std for param in weights}
+    shares = [param.std / sizes[param.name] for param in after.params if param.name in sizes]
+    if not (shares and 1 - median(shares) > limit.MOST_SHRINKAGE):
+        return None
+    message = (
+        f"The net does not learn, and its weights have shrunk to {median(shares):.2g} of their "
+        "size. Weight decay, or a penalty in the loss, outweighs their gradients: lower it."
+    )
+    return Finding("no_learning", ERROR, after.layers[0].name, median(shares), message)
 
 
 def _is_scaled(batch: Batch) -> bool:

@@ -11,7 +11,6 @@ from mxnet.ndarray import NDArray
 
 from ..measure.record import Recording, outputs_of, project
 from ..measure.statistics import order_along
-from ..measure.trace import Trace
 from ..model import Replica
 from ..model.arrays import arrays_in, as_numpy, classic, map_arrays, to_mxnet
 from ..model.batch import Batch
@@ -53,7 +52,12 @@ def no_gradient(
         return dead_layer(trace[seen.names[dead[0]]], trace)  # which may lie off the main path
     first = idle[cut[-1].weight or ""] if cut else next(iter(idle.values()))
     cause = "The loss does not depend on it, or it runs under autograd.pause."
-    if cut:
+    if set(reached).isdisjoint(graph.heads):
+        cause = (
+            "None gets to the last layer. Look after it for stop_gradient, a softmax or a norm "
+            "over a single value, or a mask or a weight of zero in the loss."
+        )
+    elif cut:
         cause = (
             "Look after that layer for stop_gradient, detach or asnumpy, or for two zero layers "
             "in a row, of which each waits for the other."
@@ -62,20 +66,6 @@ def no_gradient(
     message = f"{first.path} gets no gradient and will never learn{others}. {cause}"
     severity = ERROR if cut else WARNING
     return Finding("no_gradient", severity, first.layer or first.path, len(idle), message)
-
-
-def foreign_trainer(model: Any, trainer: Any, trace: Trace) -> Finding | None:
-    """A Trainer that holds none of the model's parameters."""
-    if not (isinstance(trainer, mx.gluon.Trainer) and isinstance(model, mx.gluon.Block)):
-        return None
-    own = model.collect_params().values()
-    if not own or not set(own).isdisjoint(trainer._params):
-        return None
-    message = (
-        "The Trainer holds none of this net's parameters, so it will never update them. It may be "
-        "left from an earlier net: make a new one from net.collect_params()."
-    )
-    return Finding("no_gradient", ERROR, trace.layers[0].name, len(own), message)
 
 
 def _woken(replica: Replica, batch: Batch, loss: Loss | None) -> set[str]:

@@ -91,8 +91,10 @@ def mean_loss(
     return float(np.mean([objective(replica, p.result, p.batch, loss).value() for p in passes]))
 
 
-def use_of_the_input(replica: Replica, batches: Sequence[Batch], loss: Loss | None) -> float:
-    """By what share the loss rises when each sample gets another one's output.
+def use_of_the_input(
+    replica: Replica, batches: Sequence[Batch], loss: Loss | None, real: float | None = None
+) -> float:
+    """By what share the loss, which is `real`, rises when each sample gets another one's output.
 
     A net that has learned only the labels' average scores 0, whatever its loss is.
     """
@@ -109,5 +111,6 @@ def use_of_the_input(replica: Replica, batches: Sequence[Batch], loss: Loss | No
             outputs[0] = mx.nd.take(classic(outputs[0]), mx.nd.array(order), axis)
         return outputs
 
-    real, confused = (mean_loss(replica, batches, loss, visit) for visit in (just_run, shifted))
+    real = mean_loss(replica, batches, loss) if real is None else real
+    confused = mean_loss(replica, batches, loss, shifted)
     return (confused - real) / (abs(confused) or 1) if exits else 1.0

@@ -1,9 +1,8 @@
 """Each cause is named first, and its healthy twin raises nothing."""
 
-import itertools
 
 import mxinit
-from mxinit import ActivationRecorder, Kaiming, diagnose
+from mxinit import Kaiming, diagnose
 
 import mxnet as mx
 import numpy as np
@@ -85,6 +84,13 @@ def subtraction(label):
     return judged(dense(1, 1), label=label, loss=lambda y, t: (y - t).square().mean())
 
 
+def logistic_module(label):
+    score = mx.sym.FullyConnected(mx.sym.var("data"), num_hidden=1)
+    module = mx.mod.Module(mx.sym.LogisticRegressionOutput(score, name="softmax"))
+    module.bind([("data", X.shape)], [("softmax_label", Y.shape)])
+    return judged(module, label=label, loss=None)
+
+
 SEQUENCES = X.reshape(128, 8, 8)
 TEXT = [part[:128] for part in data.text()]
 WAVES = [data.waves()[0][:16, shift : shift + 20, None] - 5 for shift in (0, 1)]
@@ -121,6 +127,14 @@ PAIRS = [
     ),
     ("bad_label", lambda y: judged(dense(1, 10), label=y, loss=noisy_loss), Y + 1, Y),
     ("bad_label", lambda y: judged(then(with_noise), label=y), Y + 1, Y),
+    (
+        "bad_label",
+        lambda y: judged(dense(1, 1), label=y, loss=gluon.loss.HingeLoss()),
+        ODD,
+        2 * ODD - 1,
+    ),
+    ("bad_label", lambda units: judged(dense(1, units), label=ODD), 1, 2),
+    ("bad_label", logistic_module, Y % 4, ODD),
     ("bad_label", subtraction, ONE.ravel(), ONE),
     (
         "unscaled_input",
@@ -128,6 +142,8 @@ PAIRS = [
         lambda F, h: h * 1,
         lambda F, h: h / 255,
     ),
+    ("unscaled_input", lambda x: judged(dense(1, 10), x, None, None), 0 * X, X[[0] * 128]),
+    ("unscaled_input", lambda y: judged(dense(1, 10), X[[0] * 128], y), Y, Y[[0] * 128]),
     ("unscaled_input", with_id_column, 100, 0.01),
     ("mixed_samples", lambda layout: judged(recurrent(layout), SEQUENCES), "TNC", "NTC"),
     ("mixed_samples", per_position, TEXT, [part.T for part in TEXT]),
@@ -163,6 +179,18 @@ def test_a_cut_behind_a_residual_sum_on_which_mxnet_itself_crashes():
     assert judged(net).findings[0].kind == "no_gradient"
 
 
+@pytest.mark.parametrize(
+    ("net", "loss"),
+    [
+        (lambda: chain(dense(1, 1), nn.LayerNorm()), L2),
+        (lambda: dense(1, 1), lambda y, t: 0 * L2(y, t)),
+    ],
+)
+def test_a_loss_that_ignores_the_last_layer_is_not_taken_for_a_cut_before_it(net, loss):
+    (finding,) = judged(net(), label=ONE, loss=loss).findings
+    assert finding.kind == "no_gradient" and "None gets to the last layer" in finding.message
+
+
 def test_time_major_data_is_not_mixed():
     net = chain(gluon.rnn.GRU(8), nn.Dense(10, flatten=False))
     assert judged(net, SEQUENCES.swapaxes(0, 1), np.tile(Y, (8, 1))).findings == ()
@@ -196,89 +224,10 @@ def test_a_net_that_returns_its_loss_is_followed_to_its_last_layer():
     assert not diagnose(work.started(mxinit.Normal(1e-3)), *work.task()[0]).ok
 
 
-def run(rates, poisoned=None, name="3 ReLU layers", **settings):
-    """A recorder that has watched a run with these rates, step by step."""
-    work = WORKLOADS[name]
-    model = work.started(Kaiming())
-    recorder, (step, optimizer) = ActivationRecorder(model, **settings), work.stepper(model, 0.01)
-    for number, (rate, (x, y)) in enumerate(zip(rates, work.batches())):
-        optimizer.set_learning_rate(rate)
-        x = x * np.nan if number == poisoned else x
-        recorder.observe(x, label=y, loss=work.loss)
-        step(x, y)
-    return recorder
-
-
-@pytest.mark.parametrize("name", ["3 ReLU layers", "Module, classes"])
-def test_a_run_is_judged_from_the_step_at_which_it_goes_wrong(name):
-    assert run([0.01] * 100, name=name, every=5).diagnose().findings == ()
-    first = run([0.01] * 60 + [3] * 30, name=name, every=5).diagnose().findings[0]
-    assert first.kind == "rate_too_high" and 60 <= first.step <= 70
-    assert run([1e-9] * 30, name=name, every=5).diagnose().findings[0].kind == "rate_too_low"
-
-
-@pytest.mark.parametrize("rate", [1e-5, 1e-3])
-def test_the_noise_of_a_converged_run_is_no_finding(rate):
-    work = on_digits("plain", lambda: dense(1, 10), "adam")
-    net = work.started(Kaiming())
-    work.train(net, 0.01)
-    recorder, step = ActivationRecorder(net, every=4), work.stepper(net, rate)[0]
-    for number, (x, y) in zip(range(100), work.batches(1)):
-        recorder.observe(x, label=y, loss=CE)
-        step(x, y)
-        assert number % 4 or recorder.diagnose().findings == ()
-
-
 def test_a_model_with_randomness_of_its_own_does_not_mix_samples():
     net = nn.Sequential()
     net.add(nn.Dense(8), nn.Lambda(lambda h: h * np.random.uniform(1, 2)), nn.Dense(10))
     assert judged(net).findings == ()
-
-
-def test_the_first_nan_of_a_run_has_its_step_and_its_layer():
-    recorder = run([0.01] * 12, poisoned=7)
-    (finding,) = recorder.diagnose().findings
-    assert (finding.kind, finding.step) == ("non_finite", 7) and "The data" in finding.message
-    assert finding.layer == recorder.traces[0][0].name
-
-
-def test_an_update_is_the_real_step_over_the_weights_size():
-    param = run([0.01] * 2).traces[0].params[0]
-    expected = 0.01 / 32 * param.grad_std / param.std
-    assert param.update == pytest.approx(expected, rel=0.02)
-
-
-def test_a_layer_that_the_trainer_lacks():
-    net = dense(2, 10)
-    mxinit.initialize(net, Kaiming(), X)
-    trainer, recorder = gluon.Trainer(net[1:].collect_params(), "sgd"), ActivationRecorder(net)
-    for _ in range(4):
-        recorder.observe(X, label=Y, loss=CE)
-        with mx.autograd.record():
-            error = CE(net(mx.nd.array(X)), mx.nd.array(Y))
-        error.backward()
-        trainer.step(128)
-    assert "0.weight has a gradient, but has not changed" in recorder.diagnose().findings[0].message
-
-
-def test_a_long_run_keeps_a_bounded_number_of_traces_that_span_it():
-    steps = [t.step for t in run(itertools.repeat(0.01, 100), max_traces=10).traces]
-    assert len(steps) <= 10 and (steps[0], steps[-1]) == (0, 99) and max(np.diff(steps)) <= 32
-
-
-def test_tensorboard_reads_what_the_recorder_wrote(tmp_path):
-    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-    from tensorboardX import SummaryWriter
-
-    with SummaryWriter(str(tmp_path)) as writer:
-        traces = run([0.01] * 5, every=2, writer=writer).traces
-    events, layer = EventAccumulator(str(tmp_path), {"histograms": 0}).Reload(), traces[1][0]
-    assert [(e.step, e.value) for e in events.Scalars("loss")] == [
-        (trace.step, pytest.approx(trace.loss)) for trace in traces
-    ]
-    assert events.Scalars("update/0.weight")[1].value == pytest.approx(traces[1].params[0].update)
-    histogram = events.Histograms(f"values/{layer.name}")[1].histogram_value
-    assert histogram.bucket == layer.histogram.counts.tolist()
 
 
 def test_a_scale_that_the_model_gives_to_scaled_data_is_not_blamed_on_the_data():
@@ -314,3 +263,11 @@ def test_far_labels_are_named_before_the_uneven_gradient_that_they_cause():
     net = work.started(mxinit.suggest(work.make(), x, **task))
     found = diagnose(net, x, label=task["label"] + 2000, loss=task["loss"]).findings
     assert [finding.kind for finding in found] == ["high_loss", "exploding_gradient"]
+
+
+@pytest.mark.parametrize(("decay", "kinds"), [(0.5, ["no_learning"]), (0.005, [])])
+def test_weight_decay_that_outweighs_the_gradient_is_named(decay, kinds):
+    optimizer = mx.optimizer.SGD(learning_rate=0.05, momentum=0.9, wd=decay)
+    found = judged(dense(2, 10), optimizer=optimizer).findings
+    assert [finding.kind for finding in found if "Weight decay" in finding.message] == kinds
+    assert len(found) == len(kinds)

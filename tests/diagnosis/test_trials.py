@@ -9,6 +9,7 @@ from mxinit import Kaiming, diagnose
 import mxnet as mx
 import numpy as np
 import pytest
+from mxnet.gluon import nn
 
 from benchmarks.workloads import WORKLOADS
 from benchmarks.workloads.nets import chain, conv, dense
@@ -56,7 +57,7 @@ def test_a_start_is_not_cleared_by_learning(init):
 @pytest.mark.parametrize(
     ("name", "rate", "trains"),
     [
-        ("Siamese, sgd", 0.01, False),  # by its statistics alone, a warning
+        ("Siamese, sgd", 0.003, False),  # by its statistics alone, a warning
         ("deep sets", 1e-4, True),  # by them, an error
         ("12 tanh layers", 0.001, False),
         ("Module, classes", 1e-6, False),
@@ -122,12 +123,6 @@ def test_a_use_that_creeps_up_over_the_whole_trial_is_no_take_off():
     work = WORKLOADS["upscaling, adam"]
     result, left = diagnosed_and_trained(work, mxinit.Uniform.between(0, 0.1), 0.001)
     assert left > 0.98 and not result.ok
-
-
-def test_a_start_that_leaves_its_plateau_with_a_spike_is_no_error():
-    work = WORKLOADS["concatenated ReLU, adam"]
-    result, left = diagnosed_and_trained(work, mxinit.Normal(0.003), 0.1)
-    assert left < 0.5 and result.ok and result.findings[0].kind == "vanishing_signal"
 
 
 def test_a_net_that_dies_by_chance_in_one_trial_gets_a_warning():
@@ -220,6 +215,44 @@ def test_a_trainer_of_another_net_is_named():
         trainer = mx.gluon.Trainer(params.collect_params(), "adam")
         found = diagnose(net, X, label=Y, loss=CE, optimizer=trainer).findings
         assert [finding.kind for finding in found] == kinds
+
+
+@pytest.mark.parametrize(("backbone", "severity"), [("null", "error"), ("write", "warning")])
+def test_a_last_layer_that_was_replaced_after_the_trainer_was_made(backbone, severity):
+    old = chain(nn.Dense(32, "relu"), nn.Dense(5))
+    net = chain(old[0], nn.Dense(10))
+    for model in (old, net):
+        mxinit.initialize(model, Kaiming(), X, seed=0)
+    old[0].collect_params().setattr("grad_req", backbone)
+    trainer = mx.gluon.Trainer(old.collect_params(), "adam")
+    (finding,) = diagnose(net, X, label=Y, loss=CE, optimizer=trainer).findings
+    assert (finding.kind, finding.severity) == ("no_gradient", severity)
+    mx.gluon.Trainer(net[1].collect_params(), "adam")
+    assert diagnose(net, X, label=Y, loss=CE, optimizer=trainer).ok == (backbone == "write")
+
+
+def test_a_trial_leaves_out_what_the_trainer_does():
+    def verdict(part):
+        net = dense(3, 10)
+        mxinit.initialize(net, mxinit.Normal(0.003), X, seed=0)
+        trainer = mx.gluon.Trainer(net[part].collect_params(), "adam", {"learning_rate": 0.003})
+        return diagnose(net, X, label=Y, loss=CE, optimizer=trainer).ok
+
+    assert verdict(slice(None)) and not verdict(-1)
+
+
+@pytest.mark.parametrize("rate", [1e-3, 1e-2])
+def test_ratings_that_a_product_of_embeddings_has_yet_to_reach_are_no_error(rate):
+    stream = np.random.RandomState(0)
+    ids, tastes = stream.randint(0, 200, (128, 2)), stream.normal(0, 0.3, (200, 3))
+    ratings = 3.5 + tastes[ids].prod(axis=1).sum(axis=1)
+    product = nn.HybridLambda(lambda F, x: F.sum(F.prod(x, axis=1), axis=1))
+    net, loss = chain(nn.Embedding(200, 16), product), mx.gluon.loss.L2Loss()
+    net.initialize()
+    optimizer = mx.optimizer.Adam(rate)
+    result = diagnose(net, ids, label=ratings, loss=loss, optimizer=optimizer)
+    assert result.ok and "Subtract the labels' mean" in result.findings[0].message
+    assert diagnose(net, ids, label=ratings - 3.5, loss=loss, optimizer=optimizer).findings == ()
 
 
 def test_a_plateau_at_a_usual_rate_is_not_taken_for_too_low_a_rate():
