@@ -87,5 +87,6 @@ class Course:
     @property
     def use(self) -> float:
         """The mean use of the input. It is infinite once that is clear, and until it is known."""
-        is_known = self.has_yet_to_learn and len(self._uses) >= _LEAST_USES
-        return mean(self._uses) if is_known else math.inf
+        if not self.has_yet_to_learn or len(self._uses) < _LEAST_USES:
+            return math.inf
+        return max(mean(self._uses), mean(list(self._uses)[-_LEAST_USES:]))  # it may be rising

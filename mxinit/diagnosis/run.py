@@ -12,7 +12,7 @@ from ..measure.trace import Trace
 from . import thresholds as limit
 from .course import WINDOW, Course
 from .diagnose import NEEDS_A_LOSS, NEEDS_AN_OPTIMIZER, Examination
-from .findings import ERROR, OF_THE_START, WARNING, Diagnosis, Finding, ranked
+from .findings import ERROR, OF_THE_START, SIGNAL_LOST, WARNING, Diagnosis, Finding, ranked
 from .signal import along_main_paths
 from .values import decayed, non_finite
 
@@ -53,7 +53,9 @@ class Run:
             self._largest_update = np.fmax(self._largest_update, self._updates[-1])
 
     def _is_under_way(self) -> bool:
-        return (self._last.step or 0) - (self._first.step or 0) >= limit.LEAST_STEPS_TO_STALL
+        """Whether there is a loss, and it has had the time to fall."""
+        steps = (self._last.step or 0) - (self._first.step or 0)
+        return self._last.loss is not None and steps >= limit.LEAST_STEPS_TO_STALL
 
     def _has_stalled(self) -> bool:
         """Whether the net has had its time, and knows no more than the labels' average."""
@@ -81,7 +83,8 @@ class Run:
         """What has gone wrong since the start, which had the `known` kinds of finding."""
         later = [f for f in (*self._states.values(), self._broken) if f and f.kind not in known]
         shrunk = None if self._broken else decayed(self._first, self._last)
-        if shrunk and (later or self._has_stalled()):
+        is_lost = self._last.loss is not None and any(f.kind in SIGNAL_LOST for f in later)
+        if shrunk and (is_lost or self._has_stalled()):
             return [replace(shrunk, step=later[0].step if later else self._first.step)]
         return [*later, *filter(None, [self._too_high(later)])]
 

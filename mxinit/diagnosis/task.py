@@ -102,13 +102,13 @@ def bad_label(task: Task) -> Finding | None:
     slopes = task.tail.slope(outputs)[1]
     if not any(slope.any() for slope in slopes.values()):  # which `no_gradient` reports
         return None
-    return _unbounded_loss(task, slopes) or _nothing_to_learn(task, outputs)
+    return _unbounded_loss(task, slopes) or _nothing_to_learn(task, outputs, usual)
 
 
 def _broadcast(task: Task, label: np.ndarray, change: Change) -> tuple[float, str] | None:
     """The loss reads the labels, but it makes no difference which sample has which."""
     shuffled = np.random.RandomState(0).permutation(label.reshape(-1)).reshape(label.shape)
-    if (shuffled == label).all() or change(shuffled) > 1e-6 or not change(0 * label) > 1e-6:
+    if (shuffled == label).all() or change(shuffled) > 1e-6 or not change(0 * label) > 1e-4:
         return None
     return label.size, (
         f"The loss does not pair each label with its own output: labels of shape {label.shape} "
@@ -163,15 +163,16 @@ def _unbounded_loss(task: Task, slopes: Values) -> Finding | None:
     return Finding("bad_label", ERROR, task.layer, far, message)
 
 
-def _nothing_to_learn(task: Task, outputs: Values) -> Finding | None:
+def _nothing_to_learn(task: Task, outputs: Values, usual: float) -> Finding | None:
     """The labels differ, and still one constant is the best output for every sample."""
     start, constant = task.constant
     if task.bends or task.tail.has_one_label:
         return None
-    pull = sum(np.abs(slope).sum() for slope in task.tail.slope(start)[1].values())
-    if pull > 1e-3 or not math.isclose(
-        _floor(task.tail, outputs, -math.inf), constant, rel_tol=1e-4
-    ):
+    if sum(np.abs(slope).sum() for slope in task.tail.slope(start)[1].values()) > 1e-3:
+        return None
+    # A loss that compares the samples is flat there too, but falls lower from random `outputs`.
+    lowest = _floor(task.tail, outputs, -math.inf)
+    if not math.isclose(lowest, constant, abs_tol=1e-3 * abs(usual - constant)):
         return None
     message = (
         "No output has a lower loss than a constant one, so there is nothing to learn. A hinge "

@@ -53,15 +53,15 @@ def non_finite(trace: Trace) -> Finding | None:
 
 def blank_data(trace: Trace, batch: Batch) -> Finding | None:
     """Data that is all zeros, or the same for samples whose labels differ."""
-    outputs_differ = any(layer.signal for layer in trace.layers if layer.is_head)
-    if outputs_differ or batch.is_varied:
+    if batch.is_varied:
         return None
-    labels = (
-        as_numpy(label) for label in arrays_in(batch.label) if label.shape[:1] == (batch.size,)
-    )
+    labels = (as_numpy(x) for x in arrays_in(batch.label) if x.shape[:1] == (batch.size,))
+    heads = (layer for layer in trace.layers if layer.is_head)
+    # The model may draw noise of its own, or have its samples along another axis.
+    are_alike = all(x.signal is not None and x.signal <= 1e-5 * x.std for x in heads)
     if trace.inputs and not any(read.rms for read in trace.inputs):
         fault = "The data is all zeros"
-    elif any((label != label[0]).any() for label in labels):
+    elif are_alike and any((label != label[0]).any() for label in labels):
         fault = f"All {batch.size} samples are the same, though their labels differ"
     else:
         return None

@@ -1,6 +1,5 @@
 """Each cause is named first, and its healthy twin raises nothing."""
 
-
 import mxinit
 from mxinit import Kaiming, diagnose
 
@@ -189,6 +188,22 @@ def test_a_cut_behind_a_residual_sum_on_which_mxnet_itself_crashes():
 def test_a_loss_that_ignores_the_last_layer_is_not_taken_for_a_cut_before_it(net, loss):
     (finding,) = judged(net(), label=ONE, loss=loss).findings
     assert finding.kind == "no_gradient" and "None gets to the last layer" in finding.message
+
+
+@pytest.mark.parametrize("scale", [1e-4, 3e-5, 1e-5, 3e-6])
+def test_tiny_targets_are_not_taken_for_a_broadcast(scale):
+    for seed in range(5):
+        label = scale * np.random.RandomState(seed).rand(128)
+        found = judged(dense(1, 1), label=label, loss=L2).findings
+        assert "bad_label" not in [finding.kind for finding in found]
+
+
+def test_a_loss_that_compares_the_samples_has_something_to_learn():
+    def ranking(scores, label):
+        is_higher = label.reshape(-1, 1) > label.reshape(1, -1)
+        return (is_higher * (1 - (scores - scores.T).square()).relu()).mean(axis=1)
+
+    assert judged(dense(1, 1), loss=ranking).ok
 
 
 def test_time_major_data_is_not_mixed():

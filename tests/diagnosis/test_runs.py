@@ -9,9 +9,10 @@ import mxnet as mx
 import numpy as np
 import pytest
 from mxnet import gluon
+from mxnet.gluon import nn
 
 from benchmarks.workloads import WORKLOADS, data, on_digits
-from benchmarks.workloads.nets import dense
+from benchmarks.workloads.nets import chain, dense
 from tests.diagnosis.test_causes import CE, X
 
 IMAGES, LABELS = data.digits()[0].reshape(-1, 64), data.digits()[1]
@@ -103,6 +104,21 @@ def test_a_run_that_stays_at_chance_does_not_pass(settings, kind, words):
 def test_a_healthy_run_has_no_finding_at_any_time(settings):
     said = verdicts(**settings)
     assert not any(verdict.findings for verdict in said) and said[-1].skipped == ()
+
+
+def test_without_a_loss_small_steps_and_shrunk_weights_may_be_the_end_of_a_good_run():
+    net = chain(nn.Dense(64), nn.BatchNorm(), nn.Activation("relu"), nn.Dense(10))
+    mxinit.initialize(net, mxinit.Normal(1), X, seed=0)
+    recorder = ActivationRecorder(net, every=10)
+    trainer = gluon.Trainer(net.collect_params(), "sgd", {"wd": 0.02})
+    for step in range(200):
+        trainer.set_learning_rate(0.5 if step < 150 else 1e-4)
+        recorder.observe(X)
+        with mx.autograd.record():
+            error = CE(net(mx.nd.array(X)), mx.nd.array(LABELS[:128]))
+        error.backward()
+        trainer.step(128)
+    assert error.mean().asscalar() < 0.3 and recorder.diagnose().findings == ()
 
 
 def test_a_run_that_is_too_short_to_tell_says_so():
