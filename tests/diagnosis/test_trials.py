@@ -58,7 +58,7 @@ def test_a_start_is_not_cleared_by_learning(init):
     ("name", "rate", "trains"),
     [
         ("Siamese, sgd", 0.003, False),  # by its statistics alone, a warning
-        ("deep sets", 1e-4, True),  # by them, an error
+        ("deep sets", 3e-5, True),  # by them, an error
         ("12 tanh layers", 0.001, False),
         ("Module, classes", 1e-6, False),
     ],
@@ -102,7 +102,7 @@ def test_a_start_that_looks_sound_and_collapses_in_training_is_an_error(init, tr
 
 
 @pytest.mark.parametrize(
-    ("rate", "most"), [(0.1, 0.3), (0.04, 0.7)], ids=["within the trial", "just as it ends"]
+    ("rate", "most"), [(0.07, 0.3), (0.04, 0.7)], ids=["within the trial", "just as it ends"]
 )
 def test_a_warning_stays_one_if_the_net_begins_to_learn(rate, most):
     work = dataclasses.replace(WORKLOADS["LeNet"], optimizer="sgd")
