@@ -121,8 +121,10 @@ def recording():
     # Two whole runs differ by more than 5% from noise alone, so one run is timed step by step.
     # The step after a recording counts too, for what it loses to cold caches.
     recorder, observing, stepping = mxinit.ActivationRecorder(net, every=100), [], []
+    # Labels that the net never learns cost most, as its use of the input is measured each time.
+    task = {"label": mx.nd.arange(1, len(x) + 1), "loss": gluon.loss.SoftmaxCrossEntropyLoss()}
     for _ in range(500):
-        for call, times in ((partial(recorder.observe, x), observing), (step, stepping)):
+        for call, times in ((partial(recorder.observe, x, **task), observing), (step, stepping)):
             times.append(seconds(call))
     cost = sum(observing) + max(sum(stepping[::100]) - 5 * np.median(stepping), 0)
     share = cost / (sum(observing) + sum(stepping) - cost)
