@@ -61,7 +61,7 @@ def test_explains_a_30_layer_net_and_writes_the_config_that_trains_it(run, tmp_p
 
 
 def test_compare_writes_a_config_that_trains_and_its_plot(run, tmp_path):
-    settings = ("--momentum", "0.9", "--steps", "300", "--json")
+    settings = ("--momentum", "0.9", "--steps", "1000", "--json")
     code, out, _ = run(MODEL, *LABELLED, *settings, name="compare")
     best, net = json.loads(out)["rows"][0], imported(MODEL)
     assert code == 0 and (tmp_path / "comparison.png").read_bytes().startswith(b"\x89PNG")
