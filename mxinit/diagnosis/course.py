@@ -17,7 +17,6 @@ from . import thresholds as limit
 from .findings import ERROR, Finding
 
 WINDOW = 3  # recordings, since one batch's loss is noisy
-_LEAST_USES, _MOST_USES = 5, 20  # the same, for its use of the input
 
 
 @in_worker
@@ -42,7 +41,7 @@ class Course:
         # A run that resumes far below a constant's loss need not fall further.
         self._bar = constant if first < constant - 0.3 * abs(constant) else min(first, constant)
         self._losses: deque[float] = deque(maxlen=WINDOW)
-        self._uses: deque[float] = deque(maxlen=_MOST_USES)
+        self._uses: deque[float] = deque(maxlen=limit.MOST_RECORDED_USES)
         #: Whether the use of the input is still worth the pass that measures it.
         self.has_yet_to_learn = constant < math.inf
         #: Where the loss left its course, if it has not come back.
@@ -87,6 +86,7 @@ class Course:
     @property
     def use(self) -> float:
         """The mean use of the input. It is infinite once that is clear, and until it is known."""
-        if not self.has_yet_to_learn or len(self._uses) < _LEAST_USES:
+        if not self.has_yet_to_learn or len(self._uses) < limit.LEAST_RECORDED_USES:
             return math.inf
-        return max(mean(self._uses), mean(list(self._uses)[-_LEAST_USES:]))  # it may be rising
+        latest = list(self._uses)[-limit.LEAST_RECORDED_USES :]
+        return max(mean(self._uses), mean(latest))  # it may be rising

@@ -38,7 +38,7 @@ def diagnose(
     """
     stepper, fixed = as_optimizer(optimizer), left_out(model, optimizer)
     result = examine_model(open_ready(model, data), data, label, loss, stepper, fixed=fixed)
-    result.found += filter(None, [stale_trainer(model, optimizer, result.trace)])
+    result.found += filter(None, [stale_trainer(model, optimizer, fixed, result.trace)])
     return result.diagnosis()
 
 
@@ -100,7 +100,7 @@ class Examination:
                 self.skipped.append(NEEDS_A_TRIAL)
         elif self._has("bad_label", "limited_output", "no_gradient"):
             self.skipped.append("the learning rate, as no rate mends the finding above.")
-        elif task and task.lacks_a_bias and self._has_only("high_loss"):
+        elif task and self._has_only("high_loss") and task.lacks_a_bias:
             self.skipped.append("the learning rate, as no short trial gets as far as the labels.")
         else:
             task = task if self.constant < math.inf else None

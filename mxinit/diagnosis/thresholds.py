@@ -52,4 +52,5 @@ RATE_TOO_LOW, RATE_FAR_TOO_LOW = 100, 1000  # the factor up to a rate that works
 # A run: the size of a weight's update in one step, over the size of the weight.
 LEAST_UPDATE, SLOW_UPDATE, HEALTHY_UPDATE, MOST_UPDATE, WILD_UPDATE = 1e-6, 5e-5, 1e-3, 0.02, 0.1
 LEAST_STEPS_TO_STALL = 100
+LEAST_RECORDED_USES, MOST_RECORDED_USES = 5, 20  # over which the use of the input is averaged
 MOST_SHRINKAGE = 0.5  # the share of their size that weights may lose in a run that does not learn

@@ -18,9 +18,9 @@ def left_out(model: Any, trainer: Any) -> set[str]:
     return {param.name for param in own if param._trainer is None}
 
 
-def stale_trainer(model: Any, trainer: Any, trace: Trace) -> Finding | None:
-    """A Trainer that lacks all the parameters, or a last layer. It may well lack a backbone."""
-    own, missing = _trainable(model, trainer), left_out(model, trainer)
+def stale_trainer(model: Any, trainer: Any, missing: set[str], trace: Trace) -> Finding | None:
+    """A Trainer that lacks all the parameters, or a last layer. A backbone may be `missing`."""
+    own = _trainable(model, trainer)
     advice = "Make a new Trainer from net.collect_params() after each change to the net."
     if own and own.isdisjoint(trainer._params):
         message = f"The Trainer holds none of this net's trainable parameters. {advice}"
