@@ -12,7 +12,7 @@ import mxnet as mx
 from mxnet import gluon
 from mxnet.gluon import nn
 
-from . import data, group_c, group_d, group_e, group_f, group_g, nets
+from . import data, group_c, group_d, group_e, group_f, group_g, group_h, nets
 from .nets import chain, conv, dense, normalized
 from .workload import (
     BATCH,
@@ -281,14 +281,47 @@ _G = {
     "Darknet": (data.placed_digits, VALUES, group_g.darknet, (1,), (2,)),
     "Xception": (data.digits, CLASSES, group_g.xception, (1,), (2,)),
 }
+HUBER = gluon.loss.HuberLoss(), group_h.huber_constant
+FOCAL = group_h.focal_loss, group_h.focal_constant
+_H = {
+    "Inception": (data.digits, CLASSES, group_h.inception, (1,), (2,)),
+    "cross stage": (data.digits, CLASSES, group_h.cross_stage, (1,), (2,)),
+    "ConvMixer": (data.digits, CLASSES, group_h.convmixer, (1,), (2,)),
+    "channel attention": (data.digits, CLASSES, group_h.channel_attention, (1,), (2,)),
+    "shift": (data.digits, CLASSES, group_h.shift_net, (1,), (3,)),
+    "ResMLP": (data.digits, CLASSES, group_h.resmlp, (1,), (2,)),
+    "FNet": (data.digits, CLASSES, group_h.fnet, (1,), (2,)),
+    "attention-free": (data.topics, CLASSES, group_h.attention_free, (1,), (2,)),
+    "RMSNorm": (data.clusters, CLASSES, group_h.rms_norm, (1,), (3,)),
+    "self-normalizing": (data.clusters, CLASSES, group_h.self_normalizing, (3,), (6,)),
+    "dropout": (data.digits, CLASSES, group_h.with_dropout, (2,), (4,)),
+    "patch forecaster": (data.centred_waves, VALUES, group_h.patch_forecaster, (1,), (2,)),
+    "dense encoder": (data.centred_waves, VALUES, group_h.dense_encoder, (1,), (2,)),
+    "robust regression": (data.summed_curves, HUBER, group_h.robust_regression, (2,), (4,)),
+    "dot interactions": (data.likes, TAGS, group_h.dot_interactions, (1,), (2,)),
+    "letter window": (data.text, CLASSES, group_h.window_model, (1,), (2,)),
+    "attentive GRU": (data.digits, CLASSES, group_h.attentive_recurrence, (1,), (2,)),
+    "graph attention": (data.digits, CLASSES, group_h.graph_attention, (1,), (2,)),
+    "PointNet": (data.point_clouds, CLASSES, group_h.pointnet, (1,), (2,)),
+    "VLAD": (data.point_clouds, CLASSES, group_h.vlad, (1,), (2,)),
+    "autoencoder": (data.pixels, TAGS, group_h.autoencoder, (1,), (2,)),
+    "sparse coding": (data.clusters, CLASSES, group_h.sparse_coding, (2,), (4,)),
+    "soft argmax": (data.placed_digits, VALUES, group_h.soft_argmax, (1,), (2,)),
+    "LinkNet": (data.ink, TAGS, group_h.linknet, (1,), (2,)),
+    "back projection": (data.photo_patches, VALUES, group_h.back_projection, (1,), (2,)),
+    "focal tagger": (data.rare_tags, FOCAL, group_h.tagger, (1,), (3,)),
+    "ensemble": (data.digits, CLASSES, group_h.ensemble, (1,), (3,)),
+    "filter network": (data.terrain, VALUES, group_h.filter_network, (1,), (3,)),
+    "two towers": (data.digit_pairs, TAGS, group_h.two_towers, (1,), (2,)),
+}
 WORKLOADS.update(
     (f"{family}, {optimizer}", Workload(family, partial(make, *size), samples, *task, optimizer))
-    for family, (samples, task, make, *sizes) in {**_D, **_E, **_F, **_G}.items()
+    for family, (samples, task, make, *sizes) in {**_D, **_E, **_F, **_G, **_H}.items()
     for optimizer, size in zip(("sgd", "adam"), sizes)
 )
 
-SET_ASIDE_FROM_ALL = tuple(_G)
-FOR_DIAGNOSE_ONLY = (*_E, *_F, *_G)
+SET_ASIDE_FROM_ALL = tuple(_H)
+FOR_DIAGNOSE_ONLY = (*_E, *_F, *_G, *_H)
 SET_ASIDE_FIRST = ("U-Net", "VAE", "GRU", "pre-norm Transformer", "fine-tuning", "Module")
 SET_ASIDE = (
     *SET_ASIDE_FIRST,
