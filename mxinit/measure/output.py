@@ -66,7 +66,8 @@ class Tail:
         widths += [node.shape[-1] for node in graph.outputs if len(node.shape) > 1]
         self.units = min(widths, default=0)
         self._reseeds = False  # unless it has to: that takes longer than most tails do
-        self._reseeds = bool(self.now) and self.loss(self.now) != self.loss(self.now)
+        if self.now and replica.reseeds:
+            self._reseeds = self.loss(self.now) != self.loss(self.now)
 
     def loss(self, values: Values, labels: dict[int, np.ndarray] | None = None) -> float:
         """The mean loss, if the outputs were `values` and some of the label arrays `labels`."""

@@ -40,7 +40,7 @@ class Redirect:
         self._detached: dict[int, NDArray] = {}
 
     def _replacement(self, handle: Any) -> NDArray | None:
-        if hasattr(handle, "source"):
+        if hasattr(handle, "source") or hasattr(handle, "made_here"):
             return None
         weight = self._weight(handle)
         if weight is not None:
@@ -50,8 +50,6 @@ class Redirect:
         if not gradient.value:
             return None
         check_call(_LIB.MXNDArrayFree(gradient))
-        if hasattr(handle, "made_here"):  # as for a gradient penalty
-            return None
         with listening(None):
             check_call(_LIB.MXNDArrayDetach(handle, ctypes.byref(alias)))
         return self._detached.setdefault(id(handle), NDArray(alias))

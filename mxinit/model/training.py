@@ -38,13 +38,15 @@ class Training:
         self._update = Updater(replica, self.names, optimizer)
         self.optimizer = self._update.optimizer
         self.gradients: dict[str, mx.nd.NDArray] = {}
+        self._last: Batch | None = None
+        self._unharmed: Batch | None = None  # a batch that recurs, and that a step left as it was
 
-    def step(self, batch: Batch) -> float:
-        """Take one step. Returns the mean loss on `batch` before it."""
+    def step(self, given: Batch) -> float:
+        """Take one step. Returns the mean loss on the `given` batch before it."""
         check_cancelled()
         self._replica.weights = self.weights
-        if self._loss or self._replica.may_change_its_batch:
-            batch = batch.copy()
+        is_safe = given is self._unharmed or not (self._loss or self._replica.may_change_its_batch)
+        batch = given if is_safe else given.copy()
         result = self._replica.forward(batch, self._loss is None, self._compiled)
         goal = objective(self._replica, result, batch, self._loss)
         self.optimizer.rescale_grad = goal.scale
@@ -56,4 +58,8 @@ class Training:
         except mx.MXNetError as error:
             raise MxinitError(f"the training step failed: {cause(error)}") from error
         self.gradients = {self.names[index]: gradient for index, gradient in reached.items()}
-        return goal.value()
+        value = goal.value()
+        if given is self._last and not is_safe and batch.equals(given):
+            self._unharmed = given
+        self._last = given
+        return value

@@ -138,3 +138,23 @@ def test_a_hybridized_loss_is_the_same_loss_and_leaves_the_users_alone(kind):
     found = hybridized(loss)(output, label)
     assert found.asnumpy() == pytest.approx(loss(output, label).asnumpy(), rel=1e-5)
     assert not loss._active
+
+
+@pytest.mark.parametrize(
+    "on_data, on_label",
+    [
+        (lambda x: x.__itruediv__(2), lambda y: y),
+        (lambda x: x, lambda y: y.__isub__(1)),
+        (lambda x: mx.nd.clip(x, -99, 99, out=x), lambda y: y),
+    ],
+    ids=["data", "label", "to no effect"],
+)
+def test_a_change_in_place_does_not_add_up_over_steps_on_one_batch(on_data, on_label):
+    def losses(own):
+        net = nn.Sequential()
+        net.add(nn.Lambda(lambda x: on_data(own(x))), nn.Dense(4))
+        ready(net, x.copy())
+        return trained(net, [x], y, lambda out, y: CE(out, on_label(own(y))), 6, learning_rate=0.1)
+
+    x, y = randn(8, 5), mx.nd.arange(8) % 4 + 1
+    assert losses(lambda array: array) == pytest.approx(losses(lambda array: array.copy()))
