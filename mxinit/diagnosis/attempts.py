@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import mxnet as mx
-
 from ..measure.trials import Trial, notches, set_rate
 from . import thresholds as limit
 from .trials import BatchTrials, is_wild
@@ -56,14 +54,15 @@ def learns_in_time(trials: BatchTrials, trial: Trial, least_use: float) -> bool:
 
 
 def learns_in_a_hurry(trials: BatchTrials, trial: Trial, least_use: float) -> bool:
-    """SGD crawls over a plateau, where a higher rate takes the same path in fewer steps."""
+    """On a plateau, a higher rate takes the same path in fewer steps."""
     assert trial.training
     optimizer = trial.training.optimizer
-    is_sgd = isinstance(optimizer, (mx.optimizer.SGD, mx.optimizer.NAG))
-    if is_sgd and not is_wild(trial) and abs(trials.use(trial)) < limit.PLATEAU_USE:
+    if trials.is_like_a_run and not is_wild(trial) and abs(trials.use(trial)) < limit.PLATEAU_USE:
         hurried = min(limit.HURRY * trial.rate, limit.MOST_HURRIED_RATE)
         set_rate(optimizer, max(hurried, trial.rate))
         while trials.has_room() and not trial.has_exploded and trials.use(trial) < limit.NO_USE:
             trials.go_on(trial)
         set_rate(optimizer, trial.rate)
+        if trials.learns(trial, limit.NO_USE):
+            trials.off_the_plateau.append(trial)
     return learns_in_time(trials, trial, least_use)

@@ -88,8 +88,7 @@ def _settled(found: list[Finding], is_error: bool, trace: Trace, trials: BatchTr
     """Warnings if the net learns, and errors if it does not."""
     working = first_that_learns(trials, limit.CLEAR_USE if is_error else limit.LEAST_USE)
     if not working:
-        # With few labels, the noise of a real run can hold back a net that takes off on one batch.
-        is_telling = not is_error or (trials.has_many_labels and not trials.may_mislead)
+        is_telling = not is_error or (trials.is_like_a_run and not trials.may_mislead)
         if is_telling and trials.is_taking_off(limit.NO_USE):
             found = _graded(found, WARNING, " Still, it began to learn as a short trial ended.")
         elif is_error or not trace.has_trained:  # which may have left it little to learn

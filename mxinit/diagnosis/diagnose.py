@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..measure.record import Recording
+from ..measure.trials import mean_loss
 from ..model import Model, Replica, in_worker, open_ready, replicate
 from ..model.batch import Batch
 from ..model.objective import Loss, hybridized
@@ -75,6 +76,9 @@ class Examination:
             self.found, self.skipped = [blank], ["everything else, as that takes real data."]
             return
         has_loss = self.trace.loss is not None
+        if has_loss:  # a second pass, with other noise if there is any
+            replica.reseeds = False
+            replica.reseeds = mean_loss(replica, [batch], loss) != self.trace.loss
         fast_loss = hybridized(loss)
         task = Task(replica, batch, fast_loss, seen) if has_loss and seen.has_heads else None
         self._add(unscaled_input(self.trace, batch), bad_label(task) if task else None)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -21,6 +21,8 @@ from ..model.batch import Batch
 from ..model.objective import Loss
 from ..model.training import Training
 from . import thresholds as limit
+
+_PLAIN_DESCENT = (mx.optimizer.SGD, mx.optimizer.NAG)
 
 
 def as_optimizer(given: Any) -> mx.optimizer.Optimizer | None:
@@ -51,9 +53,6 @@ class BatchTrials:
         self._replica, self._loss, self._optimizer = replica, loss, optimizer
         self._constant, self._ceiling, self._start = constant, ceiling, replica.weights
         self._left = limit.MOST_TRIAL_STEPS
-        replica.reseeds = False
-        first, second = (mean_loss(replica, [batch], loss) for _ in range(2))
-        replica.reseeds = first != second
         parts = _split(replica, batch, loss) if ceiling < math.inf else [batch]
         self._batch, self._held_out = parts[0], parts[1:]
         self.holds_out = bool(self._held_out)
@@ -62,12 +61,15 @@ class BatchTrials:
         self.has_pairs = has_labels and constant < math.inf and batch.is_varied
         self.size = batch.size
         filled = sum(np.count_nonzero(as_numpy(label)) for label in arrays_in(batch.label))
-        self.has_many_labels = filled >= limit.MANY_LABELS
+        #: Whether the way off a plateau is the same on one batch as on a stream of them. Adam and
+        #: its kind divide by the gradient's noise, which one batch with few labels lacks.
+        self.is_like_a_run = filled >= limit.MANY_LABELS or isinstance(optimizer, _PLAIN_DESCENT)
         #: Whether a trial that learns may have done so by heart, for all that can be measured.
         self.may_mislead = not self.has_pairs or (ceiling < math.inf and not self.holds_out)
         self._samples: dict[Trial, Batch] = {}  # that each trains on
-        self._uses: dict[Trial, dict[int, float]] = {}  # by the number of steps
+        self._measured: dict[Any, float] = {}
         self._before_the_end: dict[Trial, float] = {}  # the use, as the last steps began
+        self.off_the_plateau: list[Trial] = []  # by a higher rate than their own
         schedule = optimizer.lr_scheduler
         self.warm_up: int = getattr(schedule, "warmup_steps", 0)  # in steps
         rate = getattr(schedule, "base_lr_orig", optimizer.lr)
@@ -132,21 +134,17 @@ class BatchTrials:
         """Whether the loss has ended well below both its start and that of a constant output."""
         # After a spike, a small gain may be the work of the few units that survived it.
         least = limit.LEAST_PROGRESS_AFTER_A_SPIKE if is_wild(trial) else limit.LEAST_PROGRESS
-        return self._progress(trial) > least
+        return self._progress(trial, trial.score()) > least
 
-    def _progress(self, trial: Trial) -> float:
+    def _progress(self, trial: Trial, loss: float) -> float:
         bar = min(trial.losses[0], self._constant)
-        return (bar - trial.score()) / (abs(bar) or 1)
+        return (bar - loss) / (abs(bar) or 1)
 
     def use(self, trial: Trial) -> float:
         """What it has learned beyond each output's average, which even a dead net can learn."""
         if not self.has_pairs:
-            return self._progress(trial)
-        uses, steps = self._uses.setdefault(trial, {}), len(trial.losses)
-        if steps not in uses:
-            with self._at_the_end_of(trial):
-                uses[steps] = use_of_the_input(self._replica, [self._batch], self._loss)
-        return uses[steps]
+            return self._progress(trial, trial.score())
+        return self._measure(use_of_the_input, trial, self._batch)
 
     def is_dead(self, trial: Trial) -> bool:
         """Whether the output ignores the input, and no gradient is left to change that."""
@@ -155,21 +153,38 @@ class BatchTrials:
         return not all(as_numpy(slope).any() for slope in trial.training.gradients.values())
 
     def is_taking_off(self, least_use: float) -> bool:
-        """Whether the budget ended just as a trial began to leave its plateau."""
-        return any(
-            self._has_fallen(trial) and self.use(trial) > max(2 * before, least_use)
-            for trial, before in self._before_the_end.items()
-        )
+        """Whether the budget ended, or the loss exploded, just as a trial got off its plateau."""
+        for trial, before in self._before_the_end.items():
+            is_far = self._progress(trial, trial.losses[-1]) > limit.CLEAR_PROGRESS
+            least = max(before if is_far else limit.TAKE_OFF * before, least_use)
+            if self._has_fallen(trial) and self.use(trial) > least:
+                return True
+        return any(trial.has_exploded for trial in self.off_the_plateau)
 
     def learns(self, trial: Trial, least_use: float) -> bool:
         """Whether the loss has fallen, by the use of the input, and not by heart."""
-        return self._has_fallen(trial) and self.use(trial) > least_use
+        if not self._has_fallen(trial):
+            return False
+        if self.holds_out:
+            on_both_parts = max(self._held_out_loss(trial), trial.losses[-1])
+            if self._progress(trial, on_both_parts) > limit.LEAST_PROGRESS:  # and so not by heart
+                least_use = min(least_use, limit.LEAST_USE)
+        return self.use(trial) > least_use
 
     def _has_fallen(self, trial: Trial) -> bool:
-        if trial.diverges or not self._held_out:
-            return not trial.diverges and self._progress(trial) > 0
-        with self._at_the_end_of(trial):
-            return mean_loss(self._replica, self._held_out, self._loss) < self._ceiling
+        if self.holds_out:
+            return not trial.diverges and self._held_out_loss(trial) < self._ceiling
+        return self._progress(trial, min(trial.score(), trial.losses[-1])) > 0
+
+    def _held_out_loss(self, trial: Trial) -> float:
+        return self._measure(mean_loss, trial, self._held_out[0])
+
+    def _measure(self, measure: Callable[..., float], trial: Trial, batch: Batch) -> float:
+        key = measure, trial, len(trial.losses)
+        if key not in self._measured:
+            with self._at_the_end_of(trial):
+                self._measured[key] = measure(self._replica, [batch], self._loss)
+        return self._measured[key]
 
 
 def is_wild(trial: Trial, rise: float = 1) -> bool:

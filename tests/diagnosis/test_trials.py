@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from mxnet.gluon import nn
 
+from benchmarks.verdicts import POOR_STARTS
 from benchmarks.workloads import WORKLOADS
 from benchmarks.workloads.nets import chain, conv, dense
 from benchmarks.workloads.workload import OPTIMIZERS
@@ -113,10 +114,32 @@ def test_a_warning_stays_one_if_the_net_begins_to_learn(rate, most):
 @pytest.mark.parametrize(
     ("name", "rate", "trains"), [("pyramid, adam", 0.001, True), ("capsules, adam", 0.001, False)]
 )
-def test_a_late_take_off_outweighs_an_error_only_with_many_labels(name, rate, trains):
+def test_a_late_take_off_under_adam_outweighs_an_error_only_with_many_labels(name, rate, trains):
     result, left = diagnosed_and_trained(WORKLOADS[name], mxinit.Normal(0.003), rate)
     assert result.findings[0].kind == "vanishing_signal" and result.ok == trains
     assert left < 0.5 if trains else left > 0.98
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "rate"),
+    [
+        ("distillation, sgd", "positive", 0.03),
+        ("Perceiver, sgd", "positive", 0.1),
+        ("atrous pyramid, adam", "tiny", 0.001),
+        ("deconvolutions, adam", "tiny", 0.01),
+        ("Perceiver, adam", "negative biases", 0.001),
+    ],
+    ids=[
+        "takes off late under SGD",
+        "explodes after it took off",
+        "is slow to learn the labels' mean",
+        "is far below a constant's loss",
+        "does well on held-out samples",
+    ],
+)
+def test_a_slow_start_that_trains_is_a_warning(name, start, rate):
+    result, left = diagnosed_and_trained(WORKLOADS[name], POOR_STARTS[start], rate)
+    assert left < 0.85 and result.ok and result.findings
 
 
 def test_a_use_that_creeps_up_over_the_whole_trial_is_no_take_off():
