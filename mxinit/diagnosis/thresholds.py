@@ -25,7 +25,7 @@ MOST_OFFSET = 10  # the features' means over their variation
 
 # The loss at the start may lie above that of the best constant output by this many times it.
 RAISED_LOSS, HIGH_LOSS, HOPELESS_LOSS = 1, 4, 150
-MOST_HELD_OUT_LOSS = 10  # the same, on samples that a trial did not learn from
+MOST_HELD_OUT_LOSS = 8  # the same, on samples that a trial did not learn from
 FAR_LABELS = 40  # the distance from the output at which a bias no longer gets there
 MOST_FLOOR = 0.3  # the share of the possible drop in loss that the last activation may withhold
 MOST_FLOOR_OF_A_CLIP = 0.03  # the same, for a rectifier below which the loss would go on falling

@@ -165,10 +165,9 @@ class BatchTrials:
         """Whether the loss has fallen, by the use of the input, and not by heart."""
         if not self._has_fallen(trial):
             return False
-        if self.holds_out:
-            on_both_parts = max(self._held_out_loss(trial), trial.losses[-1])
-            if self._progress(trial, on_both_parts) > limit.LEAST_PROGRESS:  # and so not by heart
-                least_use = min(least_use, limit.LEAST_USE)
+        has_gained = self._progress(trial, trial.losses[-1]) > limit.LEAST_PROGRESS
+        if has_gained and self.holds_out and self._held_out_loss(trial) < self._constant:
+            least_use = min(least_use, limit.LEAST_USE)  # as that gain is not by heart
         return self.use(trial) > least_use
 
     def _has_fallen(self, trial: Trial) -> bool:
