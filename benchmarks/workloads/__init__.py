@@ -12,7 +12,7 @@ import mxnet as mx
 from mxnet import gluon
 from mxnet.gluon import nn
 
-from . import data, group_c, group_d, group_e, group_f, group_g, group_h, nets
+from . import data, group_c, group_d, group_e, group_f, group_g, group_h, group_i, nets
 from .nets import chain, conv, dense, normalized
 from .workload import (
     BATCH,
@@ -314,14 +314,47 @@ _H = {
     "filter network": (data.terrain, VALUES, group_h.filter_network, (1,), (3,)),
     "two towers": (data.digit_pairs, TAGS, group_h.two_towers, (1,), (2,)),
 }
+MEDIANS = gluon.loss.L1Loss(), group_i.absolute_constant
+SMOOTHED = group_i.smoothed_entropy, group_i.smoothed_constant
+_I = {
+    "all-convolutional": (data.digits, CLASSES, group_i.all_convolutional, (1,), (2,)),
+    "factorized kernels": (data.digits, CLASSES, group_i.factorized_kernels, (1,), (2,)),
+    "pre-activation": (data.digits, CLASSES, group_i.preactivation, (1,), (2,)),
+    "VoVNet": (data.digits, CLASSES, group_i.one_shot_aggregation, (1,), (2,)),
+    "StarNet": (data.digits, CLASSES, group_i.star_blocks, (1,), (2,)),
+    "non-local": (data.digits, CLASSES, group_i.non_local, (1,), (2,)),
+    "Conformer": (data.digits, CLASSES, group_i.conformer, (1,), (2,)),
+    "Synthesizer": (data.digits, CLASSES, group_i.synthesizer, (1,), (2,)),
+    "retention": (data.text, CLASSES, group_i.retention, (1,), (2,)),
+    "token shift": (data.text, CLASSES, group_i.token_shift, (1,), (2,)),
+    "pooled words": (data.topics, CLASSES, group_i.pooled_words, (1,), (3,)),
+    "projected LSTM": (data.digits, CLASSES, group_i.projected_lstm, (1,), (2,)),
+    "GIN": (data.digits, CLASSES, group_i.graph_isomorphism, (1,), (2,)),
+    "equivariant sets": (data.point_clouds, CLASSES, group_i.equivariant_sets, (1,), (3,)),
+    "gated residual": (data.clusters, CLASSES, group_i.gated_residual, (1,), (3,)),
+    "feature tokens": (data.clusters, CLASSES, group_i.feature_tokens, (1,), (2,)),
+    "Mish": (data.clusters, CLASSES, group_i.mish, (3,), (5,)),
+    "input skips": (data.terrain, VALUES, group_i.input_skips, (1,), (4,)),
+    "snake": (data.summed_curves, VALUES, group_i.snake, (2,), (3,)),
+    "N-HiTS": (data.centred_waves, VALUES, group_i.multi_rate, (1,), (3,)),
+    "reversible scaling": (data.centred_waves, VALUES, group_i.reversible_scaling, (2,), (4,)),
+    "median forecaster": (data.centred_waves, MEDIANS, group_i.strided_forecaster, (2,), (3,)),
+    "gated convolutions": (data.photo_patches, VALUES, group_i.gated_convolutions, (1,), (2,)),
+    "pyramid pooling": (data.ink, TAGS, group_i.pyramid_pooling, (1,), (2,)),
+    "CoordConv": (data.placed_digits, VALUES, group_i.coordinate_channels, (1,), (2,)),
+    "adapters": (data.digits, CLASSES, group_i.bottleneck_adapters, (2,), (3,)),
+    "comparing": (data.digit_pairs, TAGS, group_i.comparing, (1,), (3,)),
+    "MaskNet": (data.likes, TAGS, group_i.feature_masks, (1,), (2,)),
+    "label smoothing": (data.digits, SMOOTHED, group_i.two_halves, (1,), (2,)),
+}
 WORKLOADS.update(
     (f"{family}, {optimizer}", Workload(family, partial(make, *size), samples, *task, optimizer))
-    for family, (samples, task, make, *sizes) in {**_D, **_E, **_F, **_G, **_H}.items()
+    for family, (samples, task, make, *sizes) in {**_D, **_E, **_F, **_G, **_H, **_I}.items()
     for optimizer, size in zip(("sgd", "adam"), sizes)
 )
 
-SET_ASIDE_FROM_ALL = tuple(_H)
-FOR_DIAGNOSE_ONLY = (*_E, *_F, *_G, *_H)
+SET_ASIDE_FROM_ALL = tuple(_I)
+FOR_DIAGNOSE_ONLY = (*_E, *_F, *_G, *_H, *_I)
 SET_ASIDE_FIRST = ("U-Net", "VAE", "GRU", "pre-norm Transformer", "fine-tuning", "Module")
 SET_ASIDE = (
     *SET_ASIDE_FIRST,

@@ -1,4 +1,4 @@
-"""The nets of group G, which is set aside for `diagnose`."""
+"""The nets of group G, on which only `diagnose` was tuned."""
 
 import mxinit  # noqa: F401  (before mxnet, for Python 3.12)
 
