@@ -86,9 +86,11 @@ def _held_out_ceiling(task: Task, is_error: bool) -> float:
 
 def _settled(found: list[Finding], is_error: bool, trace: Trace, trials: BatchTrials) -> Verdict:
     """Warnings if the net learns, and errors if it does not."""
-    working = first_that_learns(trials, limit.CLEAR_USE if is_error else limit.LEAST_USE)
+    is_grave = is_error or (trials.holds_out and _kills_units(trials))
+    working = first_that_learns(trials, limit.CLEAR_USE if is_grave else limit.LEAST_USE)
     if not working:
-        is_telling = not is_error or (trials.is_like_a_run and not trials.may_mislead)
+        is_like_a_run = trials.is_like_a_run or _outweighs_noise(found, trace)
+        is_telling = not is_error or (is_like_a_run and not trials.may_mislead)
         if is_telling and trials.is_taking_off(limit.NO_USE):
             found = _graded(found, WARNING, " Still, it began to learn as a short trial ended.")
         elif is_error or not trace.has_trained:  # which may have left it little to learn
@@ -110,6 +112,19 @@ def _settled(found: list[Finding], is_error: bool, trace: Trace, trials: BatchTr
         remark = _BY_CHANCE
     found = _graded(found, WARNING, remark)
     return [*found, *filter(None, [rate])], []
+
+
+def _kills_units(trials: BatchTrials) -> bool:
+    """Whether the first steps down from a high loss leave few units, which learn only a little."""
+    layers = trials.trace_after(trials.given).layers
+    return any(layer.is_rectifier and layer.dead > limit.MOST_DEAD for layer in layers)
+
+
+def _outweighs_noise(found: list[Finding], trace: Trace) -> bool:
+    """Whether the signal is only weak, and not so faint that the noise of a run would drown it."""
+    errors = {finding.kind for finding in ranked(found, trace) if finding.severity == ERROR}
+    signal = max((trace[path[-1]].signal or 0 for path in trace.paths if path), default=0)
+    return errors <= {"vanishing_signal", "collapsed"} and signal > limit.FAINT_OUTPUT
 
 
 def _graded(found: list[Finding], severity: str | None, remark: str) -> list[Finding]:

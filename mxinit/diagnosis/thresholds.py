@@ -3,6 +3,7 @@
 # The signal is the std across samples. "At the end" is just before the last weighted layer.
 LEAST_SIGNAL, HOPELESS_SIGNAL = 0.003, 1e-4  # from a warning, and from an error
 MOST_SIGNAL, HOPELESS_GROWTH = 40, 300
+FAINT_OUTPUT = 1e-6  # the signal of the output, below which Adam follows only noise in a run
 LEAST_SHARE = 0.01  # of the signal in the values' RMS
 LEAST_TOKEN_SHARE = 0.03  # of the std across positions in the values' RMS
 
@@ -33,6 +34,7 @@ MOST_FLOOR_OF_A_CLIP = 0.03  # the same, for a rectifier below which the loss wo
 # The order along an axis of the data: in standard deviations above chance, and over the other's.
 CLEAR_ORDER, ORDER_RATIO = 10, 3
 
+WAKING_RATE = 0.01  # of Adam, which in two steps gets as far as a run does in twenty
 LEAST_WAKING_STEPS, MOST_WAKING_STEPS = 3, 12
 TRIAL_STEPS, MOST_TRIAL_STEPS = 20, 100  # at a time, and in all
 LEAST_PROGRESS = 0.05  # the share by which a trial has to beat the start and a constant output

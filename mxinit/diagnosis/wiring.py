@@ -72,7 +72,8 @@ def _woken(replica: Replica, batch: Batch, loss: Loss | None) -> set[str]:
     before = replica.weights
     replica.weights = {}
     replica.load(before)
-    training = Training(replica, loss, mx.optimizer.Adam(1e-3, epsilon=1e-30), compiled=False)
+    optimizer = mx.optimizer.Adam(limit.WAKING_RATE, epsilon=1e-30)
+    training = Training(replica, loss, optimizer, compiled=False)
     woken: set[str] = set()
     for step in range(1, limit.MOST_WAKING_STEPS + 1):
         training.step(batch)

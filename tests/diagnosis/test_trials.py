@@ -112,10 +112,16 @@ def test_a_warning_stays_one_if_the_net_begins_to_learn(rate, most):
 
 
 @pytest.mark.parametrize(
-    ("name", "rate", "trains"), [("pyramid, adam", 0.001, True), ("capsules, adam", 0.001, False)]
+    ("name", "init", "trains"),
+    [
+        ("pyramid, adam", mxinit.Normal(0.003), True),
+        ("Inception, adam", mxinit.Uniform(), True),
+        ("capsules, adam", mxinit.Normal(0.003), False),
+    ],
+    ids=["many labels", "a weak signal", "few labels and a faint signal"],
 )
-def test_a_late_take_off_under_adam_outweighs_an_error_only_with_many_labels(name, rate, trains):
-    result, left = diagnosed_and_trained(WORKLOADS[name], mxinit.Normal(0.003), rate)
+def test_a_late_take_off_under_adam_counts_unless_noise_would_drown_it(name, init, trains):
+    result, left = diagnosed_and_trained(WORKLOADS[name], init, 0.001)
     assert result.findings[0].kind == "vanishing_signal" and result.ok == trains
     assert left < 0.5 if trains else left > 0.98
 
@@ -140,6 +146,31 @@ def test_a_late_take_off_under_adam_outweighs_an_error_only_with_many_labels(nam
 def test_a_slow_start_that_trains_is_a_warning(name, start, rate):
     result, left = diagnosed_and_trained(WORKLOADS[name], POOR_STARTS[start], rate)
     assert left < 0.85 and result.ok and result.findings
+
+
+def test_a_weight_behind_a_threshold_that_training_soon_crosses_is_not_idle():
+    result, left = diagnosed_and_trained(WORKLOADS["sparse coding, sgd"], mxinit.Normal(0.003), 0.1)
+    assert left < 0.5 and result.ok
+
+
+@pytest.mark.parametrize("cut", ["stop_gradient", "sign", "round"])
+def test_a_cut_graph_is_an_error_even_if_the_last_layer_learns(cut):
+    net = chain(nn.Dense(64), nn.HybridLambda(cut), nn.Dense(10))
+    result = judged(net, optimizer=mx.optimizer.Adam(0.01))
+    assert not result.ok and result.findings[0].kind == "no_gradient"
+
+
+@pytest.mark.parametrize(
+    ("name", "init", "rate", "trains"),
+    [
+        ("cross stage, sgd", mxinit.Normal(1), 0.01, False),
+        ("back projection, adam", mxinit.Xavier(), 0.001, True),
+    ],
+)
+def test_a_small_gain_clears_a_high_loss_only_if_the_units_live(name, init, rate, trains):
+    result, left = diagnosed_and_trained(WORKLOADS[name], init, rate)
+    assert result.findings[0].kind == "high_loss" and result.ok == trains
+    assert left < 0.5 if trains else left > 0.98
 
 
 def test_a_use_that_creeps_up_over_the_whole_trial_is_no_take_off():
