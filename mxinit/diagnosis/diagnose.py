@@ -67,6 +67,10 @@ class Examination:
     """The checks of a replica with its present weights. `constant` is a constant output's loss."""
 
     def __init__(self, replica: Replica, batch: Batch, loss: Loss | None, optimizer: Any) -> None:
+        self._examine(replica, batch, loss, optimizer)
+        replica.reseeds = True  # other weights may let noise through
+
+    def _examine(self, replica: Replica, batch: Batch, loss: Loss | None, optimizer: Any) -> None:
         seen = Recording(replica, batch, loss)
         self.trace, self.constant = seen.trace, math.inf
         found, self.skipped = along_main_paths(self.trace, batch.is_varied)

@@ -5,6 +5,9 @@ import itertools
 
 import mxinit
 from mxinit import Kaiming, diagnose
+from mxinit.diagnosis.diagnose import Examination
+from mxinit.measure.trials import mean_loss
+from mxinit.model import in_worker, open_model, replicate
 
 import mxnet as mx
 import numpy as np
@@ -245,6 +248,21 @@ def test_noise_in_the_loss_is_not_taken_for_a_use_of_the_input(size):
     (x,), task = work.task(size)
     task.update(loss=noisy_loss, optimizer=mx.optimizer.SGD(momentum=0.9))
     assert diagnose(work.started(mxinit.Uniform()), x, **task).findings[0].kind == "no_learning"
+
+
+def test_a_start_that_hides_the_noise_leaves_it_seeded_for_the_next_start():
+    net = chain(nn.HybridLambda(lambda F, x: x + F.random.normal_like(x)), nn.Dense(10))
+    mxinit.initialize(net, mxinit.Constant(0), X)
+
+    @in_worker
+    def losses():
+        with replicate(open_model(net)) as replica:
+            batch = replica.batch([X], Y)
+            Examination(replica, batch, CE, None)
+            replica.load({net[1].weight.name: mx.nd.random.normal(shape=net[1].weight.shape)})
+            return {mean_loss(replica, [batch], CE) for _ in range(3)}
+
+    assert len(losses()) == 1
 
 
 def test_a_dead_net_is_not_cleared_by_learning_a_single_sample():
