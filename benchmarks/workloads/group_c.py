@@ -21,6 +21,20 @@ def reshaped(*shape):
     return apply(lambda F, x: F.reshape(x, shape))
 
 
+def mean_over(axis):
+    return apply(lambda F, x: F.mean(x, axis))
+
+
+def centred():
+    """Takes the level off the waves."""
+    return apply(lambda F, x: x - 5)
+
+
+def distinct_ids():
+    """Numbers the items after the 24 users, so that one embedding serves both."""
+    return apply(lambda F, x: F.broadcast_add(x, F.reshape(24 * F.arange(2), (1, 2))))
+
+
 def per_position(units, activation=None):
     return nn.Dense(units, activation, flatten=False)
 

@@ -5,7 +5,7 @@ import mxinit  # noqa: F401  (before mxnet, for Python 3.12)
 import numpy as np
 from mxnet.gluon import nn
 
-from .group_c import apply, per_position, reshaped, swapped
+from .group_c import apply, centred, distinct_ids, per_position, reshaped, swapped
 from .group_d import side_by_side
 from .nets import Attention, Residual, chain, conv, dense, normalized
 
@@ -27,8 +27,7 @@ def deep_fm(depth):
     def join(F, vectors, deep):
         return deep + F.sum(F.sum(vectors, axis=1) ** 2 - F.sum(vectors**2, axis=1), 1, True) / 2
 
-    ids = apply(lambda F, x: F.broadcast_add(x, F.reshape(24 * F.arange(2), (1, 2))))
-    return chain(ids, nn.Embedding(48, 6), Joined(join, dense(depth, 1, width=32)))
+    return chain(distinct_ids(), nn.Embedding(48, 6), Joined(join, dense(depth, 1, width=32)))
 
 
 def resnext(depth, norm):
@@ -81,7 +80,7 @@ def dueling(depth):
         return F.broadcast_add(advantage, value - F.mean(advantage, 1, True))
 
     streams = Joined(join, dense(1, 1, width=32), dense(1, 4, width=32))
-    return chain(apply(lambda F, x: x - 5), *dense(depth, 1)[:-1], streams)
+    return chain(centred(), *dense(depth, 1)[:-1], streams)
 
 
 def memory_network(hops):

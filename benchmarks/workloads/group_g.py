@@ -6,7 +6,7 @@ import mxnet as mx
 import numpy as np
 from mxnet.gluon import nn
 
-from .group_c import apply, per_position, reshaped, swapped
+from .group_c import apply, centred, distinct_ids, mean_over, per_position, reshaped, swapped
 from .group_d import side_by_side
 from .group_f import Joined
 from .nets import Attention, Residual, chain, conv, dense, normalized
@@ -139,7 +139,7 @@ def trend_and_season(depth):
 
 
 def quantile_forecaster(depth):
-    return chain(apply(lambda F, x: x - 5), *dense(depth, 12, width=48), reshaped(0, 4, 3))
+    return chain(centred(), *dense(depth, 12, width=48), reshaped(0, 4, 3))
 
 
 def pinball_loss(quantiles, future):
@@ -158,15 +158,13 @@ def wide_and_deep(depth):
 
 def autoint(depth):
     """The embeddings of a user and an item attend to each other."""
-    ids = apply(lambda F, x: F.broadcast_add(x, F.reshape(24 * F.arange(2), (1, 2))))
     layers = repeated(depth, lambda: chain(Attention(16), kind=Residual))
-    return chain(ids, nn.Embedding(48, 16), layers, *dense(1, 1, width=32))
+    return chain(distinct_ids(), nn.Embedding(48, 16), layers, *dense(1, 1, width=32))
 
 
 def relation_network(depth):
     relations = repeated(depth, lambda: per_position(16, "relu"))
-    mean = apply(lambda F, x: F.mean(x, 1))
-    return chain(apply(pairs_of_points), relations, mean, *dense(1, 4, width=24))
+    return chain(apply(pairs_of_points), relations, mean_over(1), *dense(1, 4, width=24))
 
 
 def kolmogorov_arnold(depth):

@@ -7,7 +7,16 @@ import numpy as np
 from mxnet import gluon
 from mxnet.gluon import nn
 
-from .group_c import Growing, apply, per_position, reshaped, swapped
+from .group_c import (
+    Growing,
+    apply,
+    centred,
+    distinct_ids,
+    mean_over,
+    per_position,
+    reshaped,
+    swapped,
+)
 from .group_d import side_by_side
 from .group_f import Joined
 from .group_g import repeated, rows_as_tokens, summed
@@ -105,8 +114,7 @@ def attention_free(depth):
     def block():
         return Joined(join, per_position(16, "sigmoid"), per_position(16), per_position(16))
 
-    mean = apply(lambda F, x: F.mean(x, 1))
-    return chain(nn.Embedding(100, 16), repeated(depth, block), mean, nn.Dense(5))
+    return chain(nn.Embedding(100, 16), repeated(depth, block), mean_over(1), nn.Dense(5))
 
 
 def rms_norm(depth):
@@ -131,7 +139,7 @@ def with_dropout(depth):
 
 
 def patch_forecaster(depth):
-    patches = chain(apply(lambda F, x: x - 5), reshaped(0, 4, 6), per_position(16))
+    patches = chain(centred(), reshaped(0, 4, 6), per_position(16))
     layers = repeated(depth, lambda: chain(nn.LayerNorm(), Attention(16), kind=Residual))
     return chain(patches, layers, nn.Dense(4))
 
@@ -143,7 +151,7 @@ def dense_encoder(depth):
         return chain(summed(dense(1, 32, width=32), nn.Dense(32)), nn.LayerNorm())
 
     deep = chain(repeated(depth, block), nn.Dense(4))
-    return chain(apply(lambda F, x: x - 5), summed(deep, nn.Dense(4)))
+    return chain(centred(), summed(deep, nn.Dense(4)))
 
 
 def robust_regression(depth):
@@ -157,9 +165,8 @@ def huber_constant(labels, held_out):
 
 def dot_interactions(depth):
     """As in DLRM, a dense net reads the embeddings and all their dot products."""
-    ids = apply(lambda F, x: F.broadcast_add(x, F.reshape(24 * F.arange(2), (1, 2))))
     dots = apply(lambda F, x: F.flatten(F.concat(x, F.batch_dot(x, x, transpose_b=True), dim=2)))
-    return chain(ids, nn.Embedding(48, 8), dots, *dense(depth, 1, width=32))
+    return chain(distinct_ids(), nn.Embedding(48, 8), dots, *dense(depth, 1, width=32))
 
 
 def window_model(depth):

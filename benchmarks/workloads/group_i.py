@@ -7,16 +7,12 @@ import numpy as np
 from mxnet import gluon
 from mxnet.gluon import nn
 
-from .group_c import apply, per_position, reshaped, swapped
+from .group_c import apply, centred, distinct_ids, mean_over, per_position, reshaped, swapped
 from .group_d import side_by_side
 from .group_f import Joined
 from .group_g import repeated, rows_as_tokens, summed
 from .group_h import part, pointwise, product
 from .nets import Attention, Residual, chain, conv, dense, normalized
-
-
-def mean_over(axis):
-    return apply(lambda F, x: F.mean(x, axis))
 
 
 def all_convolutional(depth):
@@ -187,7 +183,7 @@ def multi_rate(depth):
     def branch(size):
         return chain(reshaped(0, 1, 24), nn.AvgPool1D(size), dense(depth, 4, width=24))
 
-    return chain(apply(lambda F, x: x - 5), summed(branch(1), branch(3)))
+    return chain(centred(), summed(branch(1), branch(3)))
 
 
 def reversible_scaling(depth):
@@ -198,7 +194,7 @@ def reversible_scaling(depth):
 
     net = chain(apply(lambda F, x: F.broadcast_div(x, spread(F, x))), dense(depth, 4, width=40))
     restored = Joined(lambda F, x, forecast: F.broadcast_mul(forecast, spread(F, x)), net)
-    return chain(apply(lambda F, x: x - 5), restored)
+    return chain(centred(), restored)
 
 
 def absolute_constant(labels, held_out):
@@ -207,7 +203,7 @@ def absolute_constant(labels, held_out):
 
 def strided_forecaster(depth):
     layers = repeated(depth, lambda: nn.Conv1D(12, 3, 2, 1, activation="relu"))
-    return chain(apply(lambda F, x: x - 5), reshaped(0, 1, 24), layers, nn.Dense(4))
+    return chain(centred(), reshaped(0, 1, 24), layers, nn.Dense(4))
 
 
 def gated_convolutions(depth):
@@ -252,9 +248,10 @@ def comparing(depth):
 
 def feature_masks(depth):
     """As in a MaskNet, the embeddings are scaled by a mask that is made from them."""
-    ids = apply(lambda F, x: F.broadcast_add(x, F.reshape(24 * F.arange(2), (1, 2))))
     masked = Joined(lambda F, x, mask: x * (1 + mask), dense(1, 16, width=24))
-    return chain(ids, nn.Embedding(48, 8), nn.Flatten(), masked, dense(depth, 1, width=32))
+    return chain(
+        distinct_ids(), nn.Embedding(48, 8), nn.Flatten(), masked, dense(depth, 1, width=32)
+    )
 
 
 def smoothed_entropy(logits, label):

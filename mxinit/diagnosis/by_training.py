@@ -20,7 +20,7 @@ from . import thresholds as limit
 from .attempts import first_that_learns, learns_in_a_hurry, second_chance
 from .findings import ERROR, OF_THE_START, SIGNAL_LOST, WARNING, Finding, ranked
 from .rate import learning_rate, rate_beside
-from .signal import along_main_paths
+from .signal import along_main_paths, is_mostly_dead
 from .task import Task
 from .trials import BatchTrials, is_wild
 from .values import decayed
@@ -116,8 +116,7 @@ def _settled(found: list[Finding], is_error: bool, trace: Trace, trials: BatchTr
 
 def _kills_units(trials: BatchTrials) -> bool:
     """Whether the first steps down from a high loss leave few units, which learn only a little."""
-    layers = trials.trace_after(trials.given).layers
-    return any(layer.is_rectifier and layer.dead > limit.MOST_DEAD for layer in layers)
+    return any(map(is_mostly_dead, trials.trace_after(trials.given).layers))
 
 
 def _outweighs_noise(found: list[Finding], trace: Trace) -> bool:

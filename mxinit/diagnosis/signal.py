@@ -123,9 +123,14 @@ def constant_output(route: Route) -> Finding | None:
     return Finding("collapsed", ERROR, layer.name, 0.0, message)
 
 
+def is_mostly_dead(layer: LayerStats) -> bool:
+    """Whether it is a rectifier of which nearly all units are off for the whole batch."""
+    return layer.is_rectifier and layer.dead > limit.MOST_DEAD
+
+
 def dead_units(route: Route) -> Finding | None:
-    """The first rectifier of which nearly all units are off for the whole batch."""
-    layer = _first(route.layers, lambda x: x.is_rectifier and x.dead > limit.MOST_DEAD)
+    """The first rectifier that is mostly dead."""
+    layer = _first(route.layers, is_mostly_dead)
     return dead_layer(layer, route.trace) if layer else None
 
 
