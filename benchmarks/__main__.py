@@ -13,6 +13,7 @@ SECTIONS = {
     for section in (
         speed.fills,
         speed.models,
+        speed.plugin,
         speed.recording,
         speed.memory,
         speed.footprint,

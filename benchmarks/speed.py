@@ -7,7 +7,7 @@ from functools import partial
 
 import mxinit
 from mxinit.experiments.flower import descend, flower
-from mxinit.experiments.training import published_net
+from mxinit.experiments.small_weights import published_net
 
 import mxnet as mx
 import numpy as np
@@ -88,9 +88,38 @@ def models():
     took = medians({"ours": again(mxinit.Kaiming()), "stock": again(mx.init.MSRAPrelu())}, 11)
     ours, stock = took.values()
     yield "… again, with force_reinit", f"{stock / ours:.2f}× as fast ({ms(ours)}, {ms(stock)})"
-    again = partial(partial, stack(200).initialize, force_reinit=True)
-    work = "net.initialize(Kaiming()), 200 layers of 16×16"
-    yield slowdown(work, again(mxinit.Kaiming()), again(mx.init.MSRAPrelu()), "MSRAPrelu", 21)
+
+
+def small_layers(init, setup=""):
+    """The seconds for 200 layers, in a new process that imports mxinit only if it has to."""
+    imports = "import mxinit" if "mxinit" in init + setup else "vars(numpy)['bool'] = bool"
+    return in_fresh_process(f"""
+import numpy, time
+{imports}
+import mxnet as mx
+{setup}
+def once():
+    net = mx.gluon.nn.HybridSequential()
+    net.add(*(mx.gluon.nn.Dense(16, in_units=16) for _ in range(200)))
+    start = time.perf_counter()
+    net.collect_params().initialize({init})
+    mx.nd.waitall()
+    return time.perf_counter() - start
+print(numpy.median([once() for _ in range(9)]))""")
+
+
+def plugin():
+    heap = "objects = [[] for _ in range(3_000_000)]"
+    stock, kaiming = ("mx.init.Xavier()",), ("mxinit.Kaiming()",)
+    for work, ours, baseline, name in (
+        ("Xavier, 200 layers of 16×16", ("mxinit.Xavier()",), stock, "stock"),
+        ("Kaiming, the same", kaiming, stock, "stock Xavier"),
+        ("… among 3 million live objects", (*kaiming, heap), kaiming, "without them"),
+        ("Stock Xavier, with mxinit imported", (*stock, "mxinit"), stock, "without it"),
+    ):
+        rounds = [[small_layers(*ours), small_layers(*baseline)] for _ in range(5)]
+        took, usual = np.median(rounds, axis=0)
+        yield work, f"{took / usual:.2f}× {name} ({ms(took)}, {ms(usual)})"
 
 
 def training_step(net, x):

@@ -7,10 +7,12 @@ import importlib
 from types import ModuleType
 
 from . import _compat  # noqa: F401  (first: it makes mxnet importable)
+from .compare.comparison import Candidate, Comparison
+from .compare.contest import compare
 from .diagnosis.diagnose import diagnose
 from .diagnosis.findings import Diagnosis, Finding
+from .diagnosis.recorder import ActivationRecorder
 from .errors import MxinitError
-from .experiments.mlp import MLP
 from .initializers.base import Initializer
 from .initializers.config import load, loads
 from .initializers.constant import Constant, Keep
@@ -20,14 +22,10 @@ from .initializers.layer_specific import Bilinear, LSTMBias
 from .initializers.orthogonal import DeltaOrthogonal, Identity, Mirrored, Orthogonal
 from .initializers.standardized import Standardized
 from .initializers.variance import Glorot, Kaiming, LeCun, VarianceScaling, Xavier
-from .measure.record import record
-from .measure.trace import LayerStats, ParamStats, Trace
-from .model.description import Layer, Param
-from .monitor import ActivationRecorder
-from .repair.calibrate import calibrate
-from .repair.compare import compare
-from .repair.comparison import Candidate, Comparison
-from .repair.suggest import suggest
+from .mlp import MLP
+from .param import Layer, Param
+from .recording.record import record
+from .recording.trace import LayerStats, ParamStats, Trace
 from .sampling import Distribution
 from .schemes import presets
 from .schemes.initialize import initialize
@@ -35,6 +33,8 @@ from .schemes.presets import KerasDefault, PyTorchDefault
 from .schemes.report import Report
 from .schemes.rule import Rule
 from .schemes.scheme import Scheme
+from .suggest.calibrate import calibrate
+from .suggest.suggestion import suggest
 
 __version__ = "0.1.0"
 

@@ -1,13 +1,17 @@
-"""What MXNet 1.9.1 needs in order to import."""
+"""What MXNet needs in order to import."""
 
+import importlib.util
 import re
+import sys
+import warnings
+from pathlib import Path
 
 import numpy
 
 _DEBIAN_PACKAGES = {"libgomp": "libgomp1", "libquadmath": "libquadmath0"}
 
 
-def explain_load_failure(error: OSError) -> str:
+def explain_load_failure(error: Exception) -> str:
     """Turn the dynamic loader's complaint into the name of what to install."""
     missing = re.search(r"(lib[\w+-]+)\.so[.\d]*(?=: cannot open)", str(error))
     if not missing:
@@ -17,10 +21,41 @@ def explain_load_failure(error: OSError) -> str:
     return f"MXNet needs the system library {missing[0]}, which is not installed.{hint}"
 
 
-# NumPy 1.24 removed this alias. MXNet reads it on import and afterwards, so it has to stay.
-vars(numpy).setdefault("bool", bool)
+def explain_clash(site: Path) -> str:
+    """How to mend the folder of packages `site`, if builds of MXNet have overwritten each other."""
+    found = (
+        re.fullmatch(r"(mxnet(_(cu\d+|mkl|native)\w*)?)-.*-info", p.name)
+        for p in site.glob("mxnet*")
+    )
+    builds = sorted({match[1].replace("_", "-") for match in found if match})
+    is_gutted = builds and not (site / "mxnet" / "__init__.py").exists()
+    if len(builds) < 2 and not is_gutted:
+        return ""
+    fault = f"{' and '.join(builds)} have the same files, and have overwritten each other"
+    if len(builds) < 2:
+        fault = f"{builds[0]} has lost its files, as it does when another build is uninstalled"
+    return (
+        f"{fault}. Run `pip uninstall {' '.join(builds)}`, and install just one of them again, "
+        f"such as `pip install {builds[-1]}`."
+    )
 
-try:
-    import mxnet  # noqa: F401
-except OSError as failure:
-    raise ImportError(explain_load_failure(failure)) from None
+
+def _import_mxnet() -> None:
+    if int(numpy.__version__.split(".")[0]) > 1:
+        raise ImportError(f"MXNet needs NumPy 1, not {numpy.__version__}: pip install 'numpy<2'")
+    # NumPy 1.24 removed this alias. MXNet reads it on import and afterwards, so it has to stay.
+    vars(numpy).setdefault("bool", bool)
+    spec = importlib.util.find_spec("mxnet")
+    sites = [Path(spec.origin).parents[1]] if spec and spec.origin else map(Path, sys.path)
+    clash = next(filter(None, map(explain_clash, sites)), "")
+    try:
+        from mxnet import gluon  # noqa: F401
+    except Exception as failure:
+        if clash or isinstance(failure, OSError):
+            raise ImportError(clash or explain_load_failure(failure)) from failure
+        raise
+    if clash:
+        warnings.warn(clash, stacklevel=2)
+
+
+_import_mxnet()

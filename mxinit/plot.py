@@ -11,10 +11,10 @@ from typing import Any
 import matplotlib.figure
 import numpy as np
 
+from .compare.comparison import Comparison
 from .errors import MxinitError, choice
-from .measure.trace import LayerStats, Trace
-from .measure.trials import Trial
-from .repair.comparison import Comparison
+from .recording.trace import LayerStats, Trace
+from .training.trials import Trial
 
 __all__ = ["comparison", "depth", "histograms", "report", "training"]
 

@@ -5,7 +5,7 @@ from functools import partial
 import mxinit
 from mxinit import cli
 from mxinit.cli.losses import loss_of
-from mxinit.model.nodes import Node
+from mxinit.graph.nodes import Node
 
 import mxnet as mx
 import numpy as np
@@ -167,7 +167,7 @@ def test_a_saved_backbone_with_a_config_for_the_head(run, tmp_path):
 
 @pytest.mark.parametrize("head", [None, 7])
 def test_suggest_keeps_a_checkpoint_that_lacks_the_head_or_has_another(run, head):
-    saved = {k: v + mx.nd.random.normal(0, 0.1, v.shape) for k, v in mx.nd.load(PARAMS).items()}
+    saved = {k: v + mx.nd.random.normal(0, 0.17, v.shape) for k, v in mx.nd.load(PARAMS).items()}
     body = {name: array for name, array in saved.items() if "dense30" not in name}
     other = {k: v[:head] for k, v in saved.items() if head and k not in body}
     mx.nd.save("body.params", {**body, **other})

@@ -1,6 +1,6 @@
 import sys
 
-from mxinit._compat import explain_load_failure
+from mxinit._compat import explain_clash, explain_load_failure
 
 import pytest
 
@@ -29,3 +29,13 @@ def test_a_missing_system_library_is_named():
     message = explain_load_failure(loader)
     assert "system library libgomp.so.1" in message
     assert "apt-get install libgomp1" in message
+
+
+def test_builds_that_overwrote_each_other_are_named(tmp_path):
+    for name in ("mxnet", "mxnet-1.9.1.dist-info", "mxnet_model_server-1.0.dist-info"):
+        (tmp_path / name).mkdir()
+    assert "mxnet has lost its files" in explain_clash(tmp_path)
+    (tmp_path / "mxnet" / "__init__.py").touch()
+    assert explain_clash(tmp_path) == ""
+    (tmp_path / "mxnet_cu112-1.9.1.dist-info").mkdir()
+    assert "pip uninstall mxnet mxnet-cu112" in explain_clash(tmp_path)

@@ -9,10 +9,13 @@ from tests.helpers import ROOT
 
 # A module may import from its own level and from those after it.
 LEVELS = [
-    *("__main__", "cli", "experiments", "plot", "monitor", "repair", "diagnosis", "measure"),
-    *("schemes", "initializers", "model", "sampling", "threads", "tables", "files", "errors"),
+    *("__main__", "cli", "experiments", "plot", "watch", "compare", "diagnosis", "suggest"),
+    *("recording", "training", "schemes", "replica", "model", "graph", "initializers", "mlp"),
+    *("sampling", "arrays", "param", "worker", "threads", "tables", "files", "errors"),
     *("_compat", "__version__"),
 ]
+# MXNet calls an initializer, which hands the call to the schemes that are built on it.
+LATE_IMPORTS = {("initializers", "schemes")}
 
 
 def imports():
@@ -30,7 +33,7 @@ def test_imports_point_one_way():
     edges = {
         (user, used[1]) for user, used in imports() if used[0] == "mxinit" and user != "__init__"
     }
-    assert {(a, b) for a, b in edges if LEVELS.index(a) > LEVELS.index(b)} == set()
+    assert {(a, b) for a, b in edges if LEVELS.index(a) > LEVELS.index(b)} == LATE_IMPORTS
 
 
 def test_no_file_imports_itself_through_others():
@@ -41,6 +44,7 @@ def test_no_file_imports_itself_through_others():
         names = ("." * node.level + (node.module or node.names[0].name) for node in found)
         used = {importlib.util.resolve_name(name, ".".join(parts[:-1])) for name in names}
         uses[".".join(parts).removesuffix(".__init__")] = used
+    uses["mxinit.initializers.base"].remove("mxinit.schemes")
     assert set(graphlib.TopologicalSorter(uses).static_order()) >= set(uses)
 
 

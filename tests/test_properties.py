@@ -3,7 +3,7 @@ import json
 
 import mxinit
 from mxinit import MxinitError, Rule, Scheme
-from mxinit.model.description import LAYER_KINDS, ROLE_ENDINGS
+from mxinit.param import LAYER_KINDS, ROLE_ENDINGS
 
 import mxnet as mx
 import numpy as np

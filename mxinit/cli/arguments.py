@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from .. import __version__
 from ..errors import MxinitError, cause
 from .check import check
-from .compare import compare_starts
+from .compare_saved import compare_starts
 from .losses import LOSSES
 
 OK, FAILING, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
@@ -50,7 +50,7 @@ def _add_task(parser: argparse.ArgumentParser) -> None:
     add("--params", type=Path, metavar="FILE", help="saved weights (default: initialize afresh)")
     add("--label", type=Path, metavar="NPY", help="a label for each sample")
     add("--loss", metavar="NAME", help=", ".join(LOSSES))
-    add("--keep", action="append", metavar="GLOB", help="paths that a new start has to keep")
+    add("--keep", action="append", metavar="GLOB", help="paths to keep; '' keeps nothing")
     add("--json", action="store_true", help="print JSON in place of text")
 
 

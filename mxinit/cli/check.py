@@ -13,11 +13,11 @@ from ..diagnosis.findings import OF_THE_START, Diagnosis
 from ..errors import MxinitError
 from ..initializers.config import load
 from ..model import open_model
-from ..repair.suggest import suggest
 from ..schemes.initialize import initialize
 from ..schemes.scheme import Scheme
+from ..suggest.suggestion import suggest
+from .job import Job, read_job
 from .outputs import check_outputs, write_outputs
-from .task import Task, read_task
 
 
 def check(args: Namespace) -> bool:
@@ -26,12 +26,12 @@ def check(args: Namespace) -> bool:
         args.plot, args.suggest, args.model, [args.params, args.init, args.label, *args.data]
     )
     scheme = load(args.init) if args.init else None
-    task = read_task(args)
-    net, data, goal = task.net, task.data, {"label": task.label, "loss": task.loss}
-    if task.missing and not (scheme or args.suggest):
+    job = read_job(args)
+    net, data, goal = job.net, job.data, {"label": job.label, "loss": job.loss}
+    if job.missing and not (scheme or args.suggest):
         raise MxinitError(
             f"{args.params} does not hold all of this model's parameters: it lacks "
-            f"{len(task.missing)}, such as {task.missing[0]}. Add --suggest FILE to get a start "
+            f"{len(job.missing)}, such as {job.missing[0]}. Add --suggest FILE to get a start "
             "for those that keeps the rest"
         )
 
@@ -39,13 +39,13 @@ def check(args: Namespace) -> bool:
     # Before anything fills the gaps, which show what is new and what is the backbone.
     config = suggest(net, *data, keep=args.keep, **goal) if args.suggest else None
     loaded = {n: x.copy() for n, x in open_model(net).values().items()} if config and scheme else {}
-    if scheme or task.missing or not args.params:
+    if scheme or job.missing or not args.params:
         initialize(net, scheme or Scheme(), *data, seed=0, force=True)
-    results = {"as it is": _diagnosis(task)}
+    results = {"as it is": _diagnosis(job)}
     if config:
         open_model(net).write(loaded)
         initialize(net, config, *data, seed=0, force=True)
-        results["as suggested"] = _diagnosis(task)
+        results["as suggested"] = _diagnosis(job)
     write_outputs(
         args.plot,
         lambda plot: plot.depth(*results.values(), labels=list(results)),
@@ -55,12 +55,12 @@ def check(args: Namespace) -> bool:
 
     before, after = results["as it is"], results.get("as suggested")
     if args.json:
-        extra = {"weights": _origin(args, task), "suggested": after.to_dict() if after else None}
+        extra = {"weights": _origin(args, job), "suggested": after.to_dict() if after else None}
         print(json.dumps({**before.to_dict(), **extra, **before.trace.to_dict()}))
         return before.ok
     shapes = ", ".join(str(x.shape) for x in data)
     source = ", ".join(map(str, args.data)) or f"random, of shape {shapes}"
-    print(f"Weights: {_origin(args, task)}\nData: {source}\n\n{before.trace}\n\n{before}")
+    print(f"Weights: {_origin(args, job)}\nData: {source}\n\n{before.trace}\n\n{before}")
     if before.findings and not args.data:
         print(
             "The data was made up, and may itself be the cause: a model that was trained, or that "
@@ -73,9 +73,9 @@ def check(args: Namespace) -> bool:
     return before.ok
 
 
-def _diagnosis(task: Task) -> Diagnosis:
+def _diagnosis(job: Job) -> Diagnosis:
     """With the command's own arguments in the hints on what was not checked."""
-    found = diagnose(task.net, *task.data, label=task.label, loss=task.loss)
+    found = diagnose(job.net, *job.data, label=job.label, loss=job.loss)
     hints = {
         NEEDS_A_LOSS: NEEDS_A_LOSS.replace("label= and loss=", "--label and --loss"),
         NEEDS_AN_OPTIMIZER: "the learning rate: run mxinit compare.",
@@ -84,10 +84,9 @@ def _diagnosis(task: Task) -> Diagnosis:
     return replace(found, skipped=tuple(hints.get(check, check) for check in found.skipped))
 
 
-def _origin(args: Namespace, task: Task) -> str:
+def _origin(args: Namespace, job: Job) -> str:
     files = " with ".join(str(path) for path in (args.params, args.init) if path)
-    gaps = f"; it has no {', '.join(task.missing[:4])}{', ...' * (len(task.missing) > 4)}"
+    gaps = f"; it has no {', '.join(job.missing[:4])}{', ...' * (len(job.missing) > 4)}"
     return (
-        files + gaps * bool(task.missing)
-        or "each layer's own initializer, or Gluon's Uniform(0.07)"
+        files + gaps * bool(job.missing) or "each layer's own initializer, or Gluon's Uniform(0.07)"
     )

@@ -10,8 +10,8 @@ from mxnet import gluon
 from mxnet.ndarray import NDArray
 
 from ..errors import choice
-from ..model.nodes import Node
-from ..model.objective import Loss
+from ..graph.nodes import Node
+from ..training.objective import Loss
 
 LOSSES = {
     "softmax_ce": gluon.loss.SoftmaxCELoss,

@@ -16,9 +16,10 @@ import numpy as np
 from mxnet import gluon
 
 from ..errors import MxinitError, cause, located, nearest
-from ..model import describe, open_model
-from ..model.description import Param, role_from_name
-from ..model.nodes import KINDS, Node, from_json, to_json, upstream
+from ..graph.nodes import KINDS, Node, from_json, to_json, upstream
+from ..model import open_model
+from ..param import Param, role_from_name
+from ..replica import describe
 
 MAX_SYMBOL_BYTES = 256 << 20
 MAX_BATCH_VALUES = 1 << 28

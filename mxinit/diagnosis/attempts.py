@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from ..measure.trials import Trial, notches, set_rate
+from ..training.trials import Trial, notches, set_rate
 from . import thresholds as limit
-from .trials import BatchTrials, is_wild
+from .batch_trials import BatchTrials, is_wild
 
 
 def first_that_learns(trials: BatchTrials, least_use: float) -> Trial | None:

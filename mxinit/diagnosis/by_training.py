@@ -8,21 +8,22 @@ from typing import Any
 
 from ..initializers.distributions import Normal
 from ..initializers.variance import Kaiming
-from ..measure.trace import Trace
-from ..model import Replica
-from ..model.batch import Batch
-from ..model.objective import Loss
+from ..model.origins import Origin
+from ..recording.trace import Trace
+from ..replica import Replica
+from ..replica.batch import Batch
 from ..schemes.initialize import draw
 from ..schemes.resolver import Resolver
 from ..schemes.rule import Rule
 from ..schemes.scheme import Scheme
+from ..training.objective import Loss
 from . import thresholds as limit
 from .attempts import first_that_learns, learns_in_a_hurry, second_chance
+from .batch_trials import BatchTrials, is_wild
 from .findings import ERROR, OF_THE_START, SIGNAL_LOST, WARNING, Finding, ranked
+from .labels import Task
 from .rate import learning_rate, rate_beside
 from .signal import along_main_paths, is_mostly_dead
-from .task import Task
-from .trials import BatchTrials, is_wild
 from .values import decayed
 
 Verdict = tuple[list[Finding], list[str]]  # the findings, and what was left unchecked
@@ -47,7 +48,9 @@ def by_training(
     """`found`, as trials grade it, and with what they add. `task` is None if it has no constant."""
     doubts = [finding for finding in ranked(found, trace) if finding.kind in _DOUBTS]
     errors = {finding.kind for finding in doubts if finding.severity == ERROR}
-    is_spent = trace.has_trained and not errors.isdisjoint(OF_THE_START)
+    is_spent = Origin.STEPPED in replica.model.origins().values() and not errors.isdisjoint(
+        OF_THE_START
+    )
     if is_spent:  # by this rate, perhaps, which only a fresh start can show
         replica.load(_fresh_start(replica, batch))
     is_in_doubt = bool(doubts) and not is_spent
@@ -93,7 +96,7 @@ def _settled(found: list[Finding], is_error: bool, trace: Trace, trials: BatchTr
         is_telling = not is_error or (is_like_a_run and not trials.may_mislead)
         if is_telling and trials.is_taking_off(limit.NO_USE):
             found = _graded(found, WARNING, " Still, it began to learn as a short trial ended.")
-        elif is_error or not trace.has_trained:  # which may have left it little to learn
+        else:
             where = "on samples held out from it" if trials.holds_out else "from its input"
             remark = f" In a short trial with this optimizer, the net learned too little {where}."
             found = _graded(found, None if is_error else ERROR, remark)

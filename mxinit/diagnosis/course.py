@@ -8,11 +8,13 @@ from collections.abc import Sequence
 from statistics import mean, median
 from typing import Any
 
-from ..measure.record import Recording
-from ..measure.trace import Trace
-from ..measure.trials import use_of_the_input
-from ..model import Model, in_worker, replicate
-from ..model.objective import Loss
+from ..model import Model
+from ..recording.record import Recording
+from ..recording.trace import Trace
+from ..replica import replicate
+from ..training.objective import Loss
+from ..training.trials import use_of_the_input
+from ..worker import in_worker
 from . import thresholds as limit
 from .findings import ERROR, Finding
 

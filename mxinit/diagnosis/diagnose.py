@@ -7,17 +7,19 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ..measure.record import Recording
-from ..measure.trials import mean_loss
-from ..model import Model, Replica, in_worker, open_ready, replicate
-from ..model.batch import Batch
-from ..model.objective import Loss, hybridized
+from ..model import Model
+from ..recording.record import Recording
+from ..replica import Replica, open_ready, replicate
+from ..replica.batch import Batch
+from ..training.objective import Loss, hybridized
+from ..training.trials import mean_loss
+from ..worker import in_worker
+from .batch_trials import as_optimizer
 from .by_training import by_training
 from .findings import ERROR, OF_THE_START, Diagnosis, Finding, ranked
+from .labels import Task, bad_label, high_loss, limited_output
 from .signal import along_main_paths
-from .task import Task, bad_label, high_loss, limited_output
 from .trainer import left_out, stale_trainer
-from .trials import as_optimizer
 from .units import one_feature
 from .values import blank_data, non_finite, unscaled_input
 from .wiring import mixed_samples, no_gradient, recurs_across_samples

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..measure.trace import Trace
+from ..recording.trace import Trace
 from ..tables import Table, plain
 
 ERROR, WARNING = "error", "warning"

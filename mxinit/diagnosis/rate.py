@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 
-from ..measure.trials import Trial, notches
+from ..training.trials import Trial, notches
 from . import thresholds as limit
 from .attempts import learns_in_a_hurry, learns_in_time
+from .batch_trials import BatchTrials, is_wild
 from .findings import ERROR, WARNING, Finding
-from .trials import BatchTrials, is_wild
 
 
 def learning_rate(trials: BatchTrials, layer: str) -> Finding | None:

@@ -8,7 +8,7 @@ from statistics import median
 
 import numpy as np
 
-from ..measure.trace import Trace
+from ..recording.trace import Trace
 from . import thresholds as limit
 from .course import WINDOW, Course
 from .diagnose import NEEDS_A_LOSS, NEEDS_AN_OPTIMIZER, Examination

@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from itertools import takewhile
 
-from ..measure.trace import LayerStats, Trace
-from ..model.nodes import WEIGHTED
+from ..graph.nodes import WEIGHTED
+from ..recording.trace import LayerStats, Trace
 from . import thresholds as limit
 from .findings import ERROR, WARNING, Finding
 
@@ -131,14 +131,15 @@ def is_mostly_dead(layer: LayerStats) -> bool:
 def dead_units(route: Route) -> Finding | None:
     """The first rectifier that is mostly dead."""
     layer = _first(route.layers, is_mostly_dead)
-    return dead_layer(layer, route.trace) if layer else None
+    return dead_layer(layer) if layer else None
 
 
-def dead_layer(layer: LayerStats, trace: Trace) -> Finding:
+def dead_layer(layer: LayerStats) -> Finding:
     """The finding for a rectifier that is known to be dead."""
-    advice = "Start the layer before it with zero biases and weights of mean 0, such as Kaiming()."
-    if trace.has_trained:
-        advice = "In training, that comes of too high a rate: start again with a lower one."
+    advice = (
+        "Start the layer before it with zero biases and weights of mean 0, such as Kaiming(). "
+        "If the units died in training, start again at a lower rate."
+    )
     message = (
         f"{layer.dead:.0%} of the units of {layer.name} are zero for every sample, and a dead "
         f"ReLU passes no gradient. {advice}"

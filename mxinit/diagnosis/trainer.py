@@ -6,7 +6,7 @@ from typing import Any
 
 import mxnet as mx
 
-from ..measure.trace import Trace
+from ..recording.trace import Trace
 from .findings import ERROR, WARNING, Finding
 
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 
-from ..measure.record import Recording, outputs_of
-from ..measure.statistics import share_of_one_feature
-from ..measure.trace import ParamStats
-from ..model import Replica
-from ..model.batch import Batch
+from ..recording.record import Recording, outputs_of
+from ..recording.statistics import share_of_one_feature
+from ..recording.trace import ParamStats
+from ..replica import Replica
+from ..replica.batch import Batch
 from . import thresholds as limit
 from .findings import ERROR, WARNING, Finding
 from .signal import Route

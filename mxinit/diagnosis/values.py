@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from statistics import median
 
-from ..measure.trace import Trace
-from ..model.arrays import arrays_in, as_numpy, is_float, root_mean_square
-from ..model.batch import Batch
+from ..arrays import arrays_in, as_numpy, is_float, root_mean_square
+from ..recording.trace import Trace
+from ..replica.batch import Batch
 from . import thresholds as limit
 from .findings import ERROR, WARNING, Finding
 

@@ -9,14 +9,14 @@ import mxnet as mx
 import numpy as np
 from mxnet.ndarray import NDArray
 
-from ..measure.record import Recording, outputs_of, project
-from ..measure.statistics import order_along
-from ..model import Replica
-from ..model.arrays import arrays_in, as_numpy, classic, map_arrays, to_mxnet
-from ..model.batch import Batch
-from ..model.nodes import Node, Operator, upstream
-from ..model.objective import Loss
-from ..model.training import Training
+from ..arrays import arrays_in, as_numpy, classic, map_arrays, to_mxnet
+from ..graph.nodes import Node, Operator, upstream
+from ..recording.record import Recording, outputs_of, project
+from ..recording.statistics import order_along
+from ..replica import Replica
+from ..replica.batch import Batch
+from ..training.objective import Loss
+from ..training.steps import Training
 from . import thresholds as limit
 from .findings import ERROR, WARNING, Finding
 from .signal import dead_layer
@@ -49,7 +49,7 @@ def no_gradient(
         n for n, name in seen.names.items() if trace[name].is_rectifier and trace[name].dead == 1
     ]
     if cut and {*upstream(dead), *graph.downstream(dead)}.issuperset(cut):
-        return dead_layer(trace[seen.names[dead[0]]], trace)  # which may lie off the main path
+        return dead_layer(trace[seen.names[dead[0]]])  # which may lie off the main path
     first = idle[cut[-1].weight or ""] if cut else next(iter(idle.values()))
     cause = "The loss does not depend on it, or it runs under autograd.pause."
     if set(reached).isdisjoint(graph.heads):

@@ -9,7 +9,7 @@ import mxnet as mx
 import numpy as np
 
 from ..initializers.constant import Constant
-from .mlp import MLP
+from ..mlp import MLP
 
 Progress = Callable[[int], Any]
 

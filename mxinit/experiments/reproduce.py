@@ -11,13 +11,13 @@ from tqdm import tqdm
 
 from ..errors import MxinitError, choice
 from ..files import replacing, write_text
-from . import activations, symmetry, training, variance
+from . import layer_values, small_weights, symmetry, variance_law
 
 EXPERIMENTS = {
-    "activations": activations,
-    "training": training,
+    "activations": layer_values,
+    "training": small_weights,
     "symmetry": symmetry,
-    "variance": variance,
+    "variance": variance_law,
 }
 
 

@@ -5,22 +5,21 @@ from __future__ import annotations
 import inspect
 import json
 from collections.abc import Callable
-from functools import partial, wraps
+from functools import cache, partial, wraps
 from typing import Any, ClassVar
 
 import mxnet as mx
 import numpy as np
 from mxnet.ndarray import NDArray
 
+from ..arrays import root_mean_square
 from ..errors import MxinitError
-from ..model.adapter import Adapter
-from ..model.arrays import root_mean_square
-from ..model.description import Param
+from ..param import Param
 
 _register = mx.registry.get_register_func(mx.init.Initializer, "initializer")
 
 
-class Initializer(Adapter):
+class Initializer(mx.init.Initializer):
     """The base class of all initializers. Write `fill`, and the rest comes with it.
 
     A subclass is registered as its top-level module and its name, in lower case. It is immutable,
@@ -50,6 +49,14 @@ class Initializer(Adapter):
 
     def __init__(self, **arguments: Any) -> None:
         self.__dict__.update(arguments, _kwargs=arguments)
+
+    def __call__(self, desc: str, arr: NDArray) -> None:
+        """Fill `arr`. MXNet enters a whole-model initializer here."""
+        _serving().serve(self, desc, arr, is_own=False)
+
+    def _init_weight(self, name: str, arr: NDArray) -> None:
+        """Fill `arr`. MXNet enters a layer's own initializer here."""
+        _serving().serve(self, name, arr, is_own=True)
 
     def check(self, param: Param) -> None:
         """Raise MxinitError if `param` cannot be filled. Its sizes may still be unknown."""
@@ -102,6 +109,13 @@ class Initializer(Adapter):
         self.__dict__[name] = value
 
     __delattr__ = __setattr__
+
+
+@cache
+def _serving() -> Any:
+    from ..schemes import serving  # late, since schemes are built on initializers
+
+    return serving
 
 
 def _keeping_arguments(construct: Callable[..., None]) -> Callable[..., None]:

@@ -9,7 +9,7 @@ import mxnet as mx
 import numpy as np
 
 from ..errors import MxinitError, flag
-from ..model.description import Param
+from ..param import Param
 from .base import Initializer
 
 
@@ -77,7 +77,7 @@ class Keep(Initializer):
     '["mxinit.keep", {}]'
     """
 
-    random = False
+    random = needs_layer = False
 
     def __init__(self) -> None:
         super().__init__()

@@ -8,7 +8,7 @@ import mxnet as mx
 import numpy as np
 
 from ..errors import MxinitError, number
-from ..model.description import Param
+from ..param import Param
 from ..sampling import Distribution, subkey
 from .base import Initializer, require_float
 

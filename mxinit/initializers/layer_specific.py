@@ -7,7 +7,7 @@ from functools import reduce
 import numpy as np
 
 from ..errors import MxinitError, number
-from ..model.description import Param
+from ..param import Param
 from .base import Initializer, require_float, require_rank
 
 

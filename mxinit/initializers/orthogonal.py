@@ -8,7 +8,7 @@ import mxnet as mx
 import numpy as np
 
 from ..errors import MxinitError, flag
-from ..model.description import Param
+from ..param import Param
 from ..sampling import orthogonal, subkey
 from .base import Initializer, require_float, require_rank
 from .gains import checked_gain, gain_value

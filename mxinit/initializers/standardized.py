@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import MxinitError
-from ..model.description import Param
+from ..param import Param
 from .base import Initializer, require_float
 from .config import as_initializer
 from .constant import Constant

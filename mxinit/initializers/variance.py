@@ -7,7 +7,7 @@ import math
 import mxnet as mx
 
 from ..errors import choice, number
-from ..model.description import Param, shape_fans
+from ..param import Param, shape_fans
 from ..sampling import Distribution
 from .base import require_rank
 from .distributions import Elementwise

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,13 +12,17 @@ import numpy as np
 from mxnet import gluon
 from mxnet.ndarray import NDArray
 
+from ..arrays import classic, in_this_mode, stored_as
 from ..errors import MxinitError
-from .arrays import classic, in_this_mode
-from .base import Model, forget_state
-from .description import Param, role_from_name, saved_initializer
-from .nodes import Node
-from .symbols import input_count
-from .worker import in_worker
+from ..graph.nodes import Node
+from ..graph.symbols import input_count
+from ..param import Param, role_from_name, saved_initializer
+from ..worker import in_worker
+from .model import Model, forget_state
+from .origins import Note, Origin, note_of, origin_of
+
+#: The attributes of a Parameter for the note of its draw, and for its deferred initialization.
+NOTE, SITE = "_mxinit_drawn", "_mxinit_site"
 
 
 class GluonModel(Model):
@@ -86,7 +90,7 @@ class GluonModel(Model):
             for name, param in params.items()
             if param.known and self.parameters[name]._deferred_init
         ]
-        with _undone_on_failure(waiting):
+        with undone_on_failure(waiting):
             for param in waiting:
                 param.shape = params[param.name].shape
             for param in waiting:
@@ -96,24 +100,24 @@ class GluonModel(Model):
         """Register `action` as a forward hook."""
         return self.source.register_forward_hook(lambda *_: action()).detach
 
-    def was_updated(self, name: str) -> bool:
-        """Whether the parameter's Trainer has stepped it."""
-        trainer = self.parameters[name]._trainer
-        counts = trainer.optimizer._all_index_update_counts.values() if trainer else ()
-        return any(trainer._param2idx[name] in count for count in counts)
+    def history(self, name: str) -> tuple[Note, int]:
+        """From the parameter and its Trainer."""
+        param = self.parameters[name]
+        return vars(param).get(NOTE), update_count(param)
 
     @in_worker
-    def write(self, values: dict[str, NDArray], ctx: Any = None) -> None:
+    def write(
+        self, values: dict[str, NDArray], ctx: Any = None, drawn: Collection[str] = ()
+    ) -> None:
         """Set parameters, on `ctx` or else where they are."""
         targets = [self.parameters[name] for name in values]
         for param in targets:
             _refuse_if_stored_elsewhere(param)
         wanted = [ctx] if isinstance(ctx, mx.Context) else ctx and list(ctx)
         usual = wanted or self._contexts()
-        arrays = {p: classic(values[p.name]) for p in targets}
-        arrays.update({p: arrays[p].tostype(p._stype) for p in targets if p._stype != "default"})
+        arrays = {p: stored_as(classic(values[p.name]), p._stype) for p in targets}
         moved = [p for p in targets if p._data is None or wanted not in (None, p._ctx_list)]
-        with _undone_on_failure(moved):  # this part allocates, and so can fail
+        with undone_on_failure(moved):  # this part allocates, and so can fail
             for param in moved:
                 array = arrays.pop(param)
                 contexts = wanted or (param.list_ctx() if param._deferred_init else usual)
@@ -125,6 +129,9 @@ class GluonModel(Model):
             for copy in param._data:  # `set_data` fails on scalars, and in NumPy mode after a load
                 array.copyto(classic(copy))
         reset_optimizer(targets)
+        for param in targets:
+            vars(param).pop(SITE, None)
+            vars(param)[NOTE] = note_of(values[param.name], 0) if param.name in drawn else None
         for trainer in {param._trainer for param in targets if _is_in_kvstore(param)}:
             _refill_kvstore(trainer, targets)
 
@@ -180,6 +187,24 @@ def values_of(param: gluon.Parameter) -> NDArray | None:
     )
 
 
+def update_count(param: gluon.Parameter) -> int:
+    """How often the parameter's Trainer has updated it."""
+    trainer = param._trainer
+    counts = trainer.optimizer._all_index_update_counts.values() if trainer else ()
+    return max((count.get(trainer._param2idx[param.name], 0) for count in counts), default=0)
+
+
+def note_drawn(param: gluon.Parameter) -> None:
+    """Note that an initializer has just drawn the parameter's values."""
+    vars(param)[NOTE] = note_of(param._data[0], update_count(param))
+
+
+def is_drawn(param: gluon.Parameter) -> bool:
+    """Whether the parameter still has the values that an initializer drew."""
+    note = param._data and vars(param).get(NOTE)
+    return bool(note) and origin_of(param._data[0], note, update_count(param)) is Origin.DRAWN
+
+
 def _every_row(param: gluon.Parameter) -> NDArray:
     """Only the kvstore has all of a sparse parameter."""
     whole = mx.nd.zeros(param.shape, dtype=param.dtype, stype="row_sparse")
@@ -206,7 +231,8 @@ def release_from_kvstore(param: gluon.Parameter) -> None:
 
 
 @contextmanager
-def _undone_on_failure(params: list[gluon.Parameter]) -> Iterator[None]:
+def undone_on_failure(params: list[gluon.Parameter]) -> Iterator[None]:
+    """Give `params` back their arrays and their state, if the block raises."""
     saved = [dict(vars(param)) for param in params]
     try:
         yield

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import json
-import weakref
 from collections import defaultdict
+from collections.abc import Collection, Iterable
 from functools import cached_property
 from typing import Any
 
@@ -12,17 +12,15 @@ import mxnet as mx
 import numpy as np
 from mxnet.ndarray import NDArray
 
+from ..arrays import as_numpy, classic, stored_as
 from ..errors import MxinitError
-from .arrays import as_numpy, classic
-from .base import Model, forget_state
-from .description import Param, role_from_name, saved_initializer
-from .graph import Graph
-from .layers import measured_graph, read_layers
-from .nodes import from_json, to_json
-from .worker import in_worker
-
-# Modules that mxinit has written. In these, a layer of zeros is zero on purpose.
-_written: weakref.WeakSet[Any] = weakref.WeakSet()
+from ..graph.graph import Graph
+from ..graph.layers import measured_graph, read_layers
+from ..graph.nodes import from_json, to_json
+from ..param import Param, role_from_name, saved_initializer
+from ..worker import in_worker
+from .model import Model, forget_state
+from .origins import Note, note_of
 
 
 class ModuleModel(Model):
@@ -96,38 +94,50 @@ class ModuleModel(Model):
     def values(self) -> dict[str, NDArray]:
         """The arrays on the first device.
 
-        A Module has one flag for all its parameters. A layer that a partial load skipped is told
-        by being zero throughout.
+        A Module has one flag for all its parameters. A layer that a partial load skipped has no
+        note, and is zero throughout.
         """
-        arrays = self.held()
-        if not arrays or self.source in _written:
-            return arrays
-        layers = defaultdict(list)
-        for name, param in self.described()[0].items():
-            if name in arrays:
-                layers[param.layer or name].append(name)
-        return {
-            name: arrays[name]
-            for names in layers.values()
-            if any(as_numpy(arrays[name]).any() for name in names)
-            for name in names
-        }
+        arrays, notes = self.held(), self.notes
+        blank = {n for n, x in arrays.items() if n not in notes and not as_numpy(x).any()}
+        layers = defaultdict(set)
+        for name, param in self.described()[0].items() if blank else ():
+            layers[param.layer or name].add(name)
+        skipped = {n for names in layers.values() if names & arrays.keys() <= blank for n in names}
+        return {name: array for name, array in arrays.items() if name not in skipped}
+
+    @property
+    def notes(self) -> dict[str, Note]:
+        """A note for each parameter that is known to have values. Buckets share their notes."""
+        buckets = getattr(self.source, "_buckets", None)
+        holder = buckets[self.source._default_bucket_key] if buckets else self.source
+        return vars(holder).setdefault("_mxinit_notes", {})
+
+    def note(self, names: Iterable[str], drawn: Collection[str]) -> None:
+        """Note that the parameters in `names` have just got values, and which were `drawn`."""
+        host = {**self.bound._arg_params, **self.bound._aux_params}
+        for name in names:
+            self.notes[name] = note_of(host[name], self.history(name)[1]) if name in drawn else None
 
     def context(self) -> mx.Context:
         """The Module's first context."""
         return self.source._context[0] if not self.source.binded else self.bound._context[0]
 
-    def was_updated(self, name: str) -> bool:
-        """Whether the Module's optimizer has stepped this parameter."""
-        updater = self.bound._updater
-        return bool(updater) and any(index in updater.states for index in self._indices(name))
+    def history(self, name: str) -> tuple[Note, int]:
+        """From the notes and the Module's optimizer. A kvstore knows parameters by name."""
+        optimizer = self.bound._optimizer
+        counts = optimizer._all_index_update_counts.values() if optimizer else ()
+        keys = [name, *self._indices(name)] if optimizer else []
+        updates = max((count.get(key, 0) for count in counts for key in keys), default=0)
+        return self.notes.get(name), updates
 
     def _indices(self, name: str) -> list[int]:
         names, devices = self.bound._exec_group.param_names, len(self.bound._context)
         return [names.index(name) * devices + i for i in range(devices)] if name in names else []
 
     @in_worker
-    def write(self, values: dict[str, NDArray], ctx: Any = None) -> None:
+    def write(
+        self, values: dict[str, NDArray], ctx: Any = None, drawn: Collection[str] = ()
+    ) -> None:
         """Set parameters, on the host and on each device."""
         bound = self.bound
         contexts = [ctx] if isinstance(ctx, mx.Context) else ctx
@@ -139,10 +149,7 @@ class ModuleModel(Model):
                 "the next update: initialize before init_optimizer or fit"
             )
         on_devices = self.device_arrays()
-        arrays = {name: classic(array) for name, array in values.items()}
-        for name, array in arrays.items():
-            if on_devices[name][0].stype != "default":
-                arrays[name] = array.tostype(on_devices[name][0].stype)
+        arrays = {n: stored_as(classic(x), on_devices[n][0].stype) for n, x in values.items()}
         for name, array in arrays.items():
             # Replaced, not overwritten: the old array may be one that the user loaded and holds.
             (bound._aux_params if name in bound._aux_names else bound._arg_params)[name] = array
@@ -150,7 +157,7 @@ class ModuleModel(Model):
                 array.copyto(copy)
             self.reset_optimizer(name)
         self.source.params_initialized = bound.params_initialized = True
-        _written.add(self.source)
+        self.note(arrays, drawn)
 
     def reset_optimizer(self, name: str) -> None:
         """Make the optimizer forget what it has gathered about a parameter."""

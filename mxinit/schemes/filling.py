@@ -3,21 +3,54 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import mxnet as mx
 import numpy as np
 from mxnet.ndarray import NDArray
 
+from ..arrays import as_numpy, classic, fill_in_place, in_this_mode, request_key, stored_as
 from ..errors import located
 from ..initializers.base import Initializer
-from ..model.adapter import Resolved
-from ..model.arrays import as_numpy, classic, fill_in_place, in_this_mode, request_key
 from ..sampling import subkey
-from .fresh import note_fresh
 from .resolver import Assignment
+
+
+class Resolved(mx.init.InitDesc):
+    """The name of a parameter whose initializer is chosen. It passes through a user's overrides."""
+
+    on_call: Callable[[NDArray], None]
+    on_init_weight: Callable[[NDArray], None]
+
+
+@dataclass(frozen=True)
+class Filler:
+    """The one loop that fills a parameter, whoever asks.
+
+    `entry` is the initializer that the user gave, and `entered` its method that is running already.
+    `weight_of` gives a layer's weight by name, for a bias that depends on it.
+    """
+
+    entry: Any
+    seed: int | None
+    weight_of: Callable[[str], NDArray | None]
+    entered: str = ""
+    is_new: bool = False  # nothing can be reading the arrays yet
+
+    def __call__(
+        self, assignments: list[Assignment], array: NDArray, old: NDArray | None = None
+    ) -> None:
+        """Write all of `array`. What an assignment keeps comes from `old`."""
+        if old is not None and any(assignment.keeps for assignment in assignments):
+            stored_as(classic(old), array.stype).copyto(classic(array))
+        for assignment, part in pieces(assignments, array):
+            if old is None or not assignment.keeps:
+                layer = assignment.param.layer
+                if getattr(assignment.init, "needs_weight", False) and layer and layer.weight:
+                    assignment = _with_weight(assignment, self.weight_of(layer.weight))
+                _fill(assignment, part, self)
 
 
 def pieces(assignments: list[Assignment], array: NDArray) -> Iterator[tuple[Assignment, NDArray]]:
@@ -32,7 +65,7 @@ def pieces(assignments: list[Assignment], array: NDArray) -> Iterator[tuple[Assi
             start = end
 
 
-def with_weight(assignment: Assignment, weight: NDArray | None) -> Assignment:
+def _with_weight(assignment: Assignment, weight: NDArray | None) -> Assignment:
     """The assignment of a bias, with the values of its layer's weight."""
     layer = assignment.param.layer
     if weight is None or layer is None or assignment.param.role != "bias":
@@ -41,13 +74,9 @@ def with_weight(assignment: Assignment, weight: NDArray | None) -> Assignment:
     return replace(assignment, param=replace(assignment.param, layer=layer))
 
 
-def fill(
-    assignment: Assignment, array: NDArray, seed: int | None, entry: Any, entered: str = ""
-) -> None:
-    """Write all of `array`, through the methods that MXNet would call, as a subclass expects.
-
-    `entry` is the initializer that the user gave, and `entered` its method that is running already.
-    """
+def _fill(assignment: Assignment, array: NDArray, filler: Filler) -> None:
+    """Write all of `array`, through the methods that MXNet would call, as a subclass expects."""
+    seed, entry, entered = filler.seed, filler.entry, filler.entered
     assignment.check()
     param, init, through = assignment.param, assignment.init, assignment.through or assignment.init
     assert init is not None and through is not None
@@ -55,8 +84,9 @@ def fill(
     def write(target: NDArray) -> None:
         drawn = seed is None and init.random
         read_key = request_key() if drawn else lambda: subkey(str(seed).encode(), param.path)
+        is_new = filler.is_new and type(init).__module__.startswith("mxinit.")
         with located(assignment.origin):
-            fill_in_place(target, lambda out: init.fill(out, param, read_key()))
+            fill_in_place(target, lambda out: init.fill(out, param, read_key()), is_new)
 
     def dispatch(target: NDArray) -> None:
         if assignment.method != "_init_weight":
@@ -79,10 +109,6 @@ def fill(
     else:
         attrs = {"__init__": init} if assignment.method == "_init_weight" else {}
         through(mx.init.InitDesc(param.name, attrs, entry), in_this_mode(array))
-    if param.role != "weight" and (
-        assignment.by_rule or param.own_init not in (None, "zeros", "ones")
-    ):
-        note_fresh(as_numpy(array))
 
 
 def is_same(one: Any, other: Any) -> bool:

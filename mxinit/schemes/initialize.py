@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import textwrap
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-import mxnet as mx
 from mxnet.ndarray import NDArray
 
+from ..arrays import standard_deviation
 from ..errors import MxinitError, integer
 from ..initializers.base import Initializer
 from ..initializers.config import as_initializer
 from ..initializers.constant import Keep
 from ..initializers.variance import FanScaled
-from ..model import describe, open_model
-from ..model.arrays import standard_deviation
+from ..model import open_model
+from ..model.origins import carries_weights
+from ..replica import describe
 from .bound import BoundScheme
-from .filling import empty, fill, is_seedable, pieces, with_weight
+from .filling import Filler, empty, is_seedable, pieces
 from .report import Report
 from .resolver import Assignment, Resolver
 from .rule import source_of
@@ -67,7 +68,14 @@ def initialize(
     ]
     unseeded = [row.path for row in rows if seed is not None and row.seeded is False]
     notes = (f"Unseeded, since their initializer is not mxinit's: {', '.join(unseeded)}",)
-    target.write(values, ctx)
+    drawn = {
+        n
+        for n in values
+        if not any(
+            carries_weights(a.init) or a.keeps and n in held for a in resolver.assignments(n)
+        )
+    }
+    target.write(values, ctx, drawn)
     return Report(tuple(rows), notes if unseeded else ())
 
 
@@ -94,16 +102,12 @@ def draw(
             if _rewrites(assignment, name in held):
                 assignment.check()
     values: dict[str, NDArray] = {}
+    fill = Filler(resolver.init, seed, lambda name: values.get(name, held.get(name)), is_new=True)
     for name in names:
         param = resolver.params[name]
-        in_parts = param.parts and name in held
-        array = held[name].copyto(mx.cpu()) if in_parts else empty(param.sizes, param.dtype)
-        for assignment, part in pieces(chosen[name], array):
-            if _rewrites(assignment, name in held):
-                if getattr(assignment.init, "needs_weight", False) and param.layer:
-                    weight = param.layer.weight
-                    assignment = with_weight(assignment, values.get(weight, held.get(weight)))
-                fill(assignment, part, seed, resolver.init)
+        array = empty(param.sizes, param.dtype)
+        kept = (a if _rewrites(a, name in held) else replace(a, init=Keep()) for a in chosen[name])
+        fill(list(kept), array, held.get(name))
         values[name] = array
     return values
 

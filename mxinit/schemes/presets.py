@@ -13,7 +13,7 @@ from ..initializers.distributions import Elementwise, Normal, Uniform
 from ..initializers.layer_specific import LSTMBias
 from ..initializers.orthogonal import Orthogonal
 from ..initializers.variance import FanScaled
-from ..model.description import Param, shape_fans
+from ..param import Param, shape_fans
 from ..sampling import Distribution
 from .rule import Rule
 from .scheme import Scheme

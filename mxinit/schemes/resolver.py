@@ -15,7 +15,7 @@ from ..initializers.config import as_initializer
 from ..initializers.constant import Constant, Keep
 from ..initializers.distributions import Uniform
 from ..initializers.layer_specific import LSTMBias
-from ..model.description import ROLE_VALUES, Param, on_side
+from ..param import ROLE_VALUES, Param, on_side
 from .rule import Rule, RuleSet
 
 _constant = cache(Constant)
@@ -71,7 +71,7 @@ class Resolver:
         self.init, self.params, self._scale = init, params, scale
         self._pieces = {p.name: p for param in params.values() for p in param.parts or [param]}
         layers = [p.layer for p in self._pieces.values() if p.layer]
-        indices, places = {layer.index for layer in layers}, {layer.place for layer in layers}
+        indices, places = {layer.position for layer in layers}, {layer.place for layer in layers}
         self.depth = _count(indices), _count(places)
         self.is_ordered = any(self.depth)
 
@@ -115,6 +115,12 @@ class Resolver:
         if param.role in ROLE_VALUES:
             return given(_constant(ROLE_VALUES[param.role]), "role")
         return given(Uniform(self._scale), "mxnet") if init is None else given(init, "default")
+
+    def schemes_for(self, param: Param) -> list[RuleSet]:
+        """The schemes that have a say in `param`: the whole model's, and its own."""
+        has_own = param.own_init is not None and param.role != "constant"
+        inits = (self.init, self._own(param) if has_own else None)
+        return [init for init in inits if isinstance(init, RuleSet)]
 
     def _own(self, param: Param) -> mx.init.Initializer:
         with located(f"the own initializer of {param.path}"):

@@ -16,7 +16,7 @@ from ..errors import MxinitError, choice, integer
 from ..initializers.base import Initializer
 from ..initializers.config import as_initializer
 from ..initializers.constant import Keep
-from ..model.description import LAYER_KINDS, ROLE_ENDINGS, Param
+from ..param import LAYER_KINDS, ROLE_ENDINGS, Param
 
 MAX_GLOB = 1000
 _SELECTORS = ("name", "path", "layer", "index", "step", "role")

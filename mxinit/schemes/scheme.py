@@ -45,7 +45,7 @@ class Scheme(RuleSet):
 
         With a `seed`, a parameter's values depend only on it, the parameter's path, its layer
         and its initializer. `data` is needed only for `index` rules on an imperative Block.
-        The rules are checked at once, and `Keep` works under Gluon's `force_reinit`.
+        The rules are checked at once.
         """
         inputs = data if isinstance(data, (list, tuple)) else [data]
         return BoundScheme(self, open_model(model), seed, inputs)

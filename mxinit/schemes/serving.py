@@ -1,4 +1,4 @@
-"""Answer MXNet's call for one parameter: find its model, resolve it, and fill it."""
+"""Answer MXNet's call for one parameter: look at its model if need be, resolve it, and fill it."""
 
 from __future__ import annotations
 
@@ -7,118 +7,148 @@ from dataclasses import replace
 from typing import Any
 
 import mxnet as mx
+import numpy as np
 from mxnet.ndarray import NDArray
 
+from ..arrays import as_numpy, classic, set_all
 from ..errors import MxinitError
 from ..initializers.base import Initializer
 from ..initializers.config import as_initializer, as_stock_does
-from ..initializers.constant import Keep
-from ..model.adapter import Request, Site
-from ..model.arrays import as_numpy, classic, set_all
-from ..model.description import Param
+from ..model.origins import carries_weights
+from ..param import Param
 from .bound import BoundScheme
-from .filling import fill, is_same, pieces, with_weight
+from .filling import Filler, Resolved, is_same
 from .resolver import Assignment, Resolver
 from .rule import RuleSet
+from .sites import GluonSite, Site, Visit, present
 
 _BIND = "pass scheme.bind(model), or call mxinit.initialize(model, scheme)"
+_NO_MODEL: dict[str, Param] = {}
 
 
-def serve(init: Initializer, request: Request) -> None:
-    """Fill the array of `request` on behalf of `init`."""
-    bound = init if isinstance(init, BoundScheme) else None
-    if bound:
-        site = bound.site_for(request)
-    else:
-        site = request.site() if init.needs_layer or not request.is_own else Site([], [])
-    call = _Call(init, request, site)
-    assignments = call.assignments(request.name)
-    old = None
-    if any(assignment.keeps for assignment in assignments):
-        old = bound.held(request) if bound else request.old_values(site)
-    if old is not None:
-        classic(old).copyto(classic(request.array))
-    for assignment, array in pieces(assignments, request.array):
-        if old is None or not assignment.keeps:
-            call.fill(assignment, array)
-    call.fill_waiting_bias()
-    request.finish(site, rewritten=old is None)
-    if init._describe:
-        source = assignments[0].origin
-        logging.info(
-            "Initialized %s as %s: %s", request.name, source, init._describe(request.array)
-        )
+def serve(init: Initializer, desc: str, array: NDArray, is_own: bool) -> None:
+    """Fill `array` on behalf of `init`, which `is_own` if MXNet has it from the layer."""
+    if isinstance(desc, Resolved):
+        return desc.on_init_weight(array) if is_own else desc.on_call(array)
+    visit = present.visit
+    if visit is None or desc not in visit.names:  # a direct call
+        visit = Visit(Site())
+    visit.is_ours = True
+    return _Call(init, desc, array, is_own, visit).run()
 
 
 class _Call:
-    def __init__(self, init: Initializer, request: Request, site: Site) -> None:
-        self._entry, self._request, self._site = init, request, site
-        self._scheme: Any = init.scheme if isinstance(init, BoundScheme) else init
-        self._seed = init.seed if isinstance(init, BoundScheme) else None
-        self._rules = list(self._scheme.all_rules()) if isinstance(self._scheme, RuleSet) else []
-        self._waiting: dict[str, str] = site.notes.setdefault("waiting", {})
+    def __init__(self, init: Initializer, desc: str, array: NDArray, is_own: bool, visit: Visit):
+        self._entry, self._name, self._array = init, str(desc), array
+        self._is_own, self._visit, self._site = is_own, visit, visit.site
+        self._scheme: Any = init
+        seed = None
+        if isinstance(init, BoundScheme):
+            if self._name not in init.names:
+                raise MxinitError(f"{desc} is not in the model that the scheme was bound to")
+            self._scheme, seed, self._site = init.scheme, init.seed, init.site or visit.site
+        self._own = init if is_own else getattr(desc, "attrs", {}).get("__init__") or None
+        entered = "_init_weight" if is_own else "__call__"
+        is_new = isinstance(visit.site, GluonSite)
+        self._fill = Filler(init, seed, self._array_of, entered, is_new)
 
-    def _resolvers(self) -> list[Resolver]:
-        """One for each block that may be the model, less those that the rules do not fit."""
-        site, request = self._site, self._request
-        whole, described = None if request.is_own else self._scheme, site.descriptions or [{}]
-        earlier = site.notes.get(("resolvers", request.is_own))
-        if earlier and earlier[0] is described[0] and is_same(earlier[1][0].init, whole):
-            return earlier[1]
-        # Under a plain initializer, a layer's stock one goes on drawing from MXNet's own stream.
-        read_own = as_initializer if isinstance(self._scheme, RuleSet) else as_stock_does
-        fitting, errors = [], []
-        for params in described:
-            resolver = Resolver(whole, params, request.default_scale, read_own)
-            try:
-                if params and site.is_certain:
-                    resolver.require_matches(positional=resolver.is_ordered)
-                fitting.append(resolver)
-            except MxinitError as error:
-                errors.append(error)
-        if not fitting:
-            raise errors[0]
-        if request.drops_values and not isinstance(self._entry, BoundScheme):
-            _refuse_to_keep(self._scheme, self._rules, request.name)
-        site.notes["resolvers", request.is_own] = described[0], fitting
-        return fitting
+    def run(self) -> None:
+        name, visit = self._name, self._visit
+        assignments = self._assignments(name)
+        old = visit.old().get(name) if any(a.keeps for a in assignments) else None
+        first = assignments[0]
+        is_early = old is None and getattr(first.init, "needs_weight", False)
+        if first.origin == "waiting" or (is_early and self._may_wait(first.param)):
+            assert first.param.layer
+            self._site.waiting[first.param.layer.weight] = name
+            set_all(self._array, 0)
+        else:
+            self._fill(assignments, self._array, old)
+        self._fill_waiting_bias()
+        (visit.rewritten if old is None else visit.kept).add(name)
+        if carries_weights(first.init):
+            visit.given.add(name)
+        if self._entry._describe:
+            text = self._entry._describe(self._array)
+            logging.info("Initialized %s as %s: %s", name, first.origin, text)
 
-    def assignments(self, name: str) -> list[Assignment]:
+    def _array_of(self, name: str) -> NDArray | None:
+        return self._array if name == self._name else self._site.array(name)
+
+    def _resolver(self, params: dict[str, Param]) -> Resolver:
+        whole, key = None if self._is_own else self._scheme, (self._is_own, params is _NO_MODEL)
+        resolver = self._site.resolvers.get(key)
+        if not (resolver and resolver.params is params and is_same(resolver.init, whole)):
+            # Under a plain initializer, a layer's stock one goes on drawing from MXNet's stream.
+            read_own = as_initializer if isinstance(self._scheme, RuleSet) else as_stock_does
+            resolver = Resolver(whole, params, self._site.default_scale, read_own)
+            if params and self._site.is_certain:
+                resolver.require_matches(positional=resolver.is_ordered)
+            self._site.resolvers[key] = resolver
+        return resolver
+
+    def _as_it_is(self, known: Param) -> Param:
+        """The requested parameter as it is now, with what is `known` of its layer."""
+        own = self._own
+        # Gluon passes the whole-model initializer as the own one of a parameter that has none.
+        if own is self._visit.default and known.own_init is not own:
+            own = None
+        own = self._scheme if self._is_own and own else own or known.own_init
+        role = "weight" if own and known.role == "input" else known.role
+        shape, dtype = self._array.shape, np.dtype(self._array.dtype)
+        if (shape, dtype, role) == (known.shape, known.dtype, known.role) and own is known.own_init:
+            return known
+        return replace(known, shape=shape, dtype=dtype, role=role, own_init=own)
+
+    def _assignments(self, name: str) -> list[Assignment]:
         """What the parameter `name`, which is the requested one or its bias, is to get."""
-        resolvers = self._resolvers()
-        param = resolvers[0].params.get(name)
-        lacks_order = not resolvers[0].is_ordered and any(r.is_positional for _, r in self._rules)
-        if lacks_order or (param and param.role == "weight" and not param.layer):
-            self._request.look_at_batch(self._site)
-            resolvers = self._resolvers()
-        found = [self._assign(resolver, name) for resolver in resolvers]
-        if any([a.init for a in other] != [a.init for a in found[0]] for other in found[1:]):
-            raise MxinitError(
-                f"several blocks hold {name}, and the rules give it another initializer in "
-                f"each: {_BIND}"
-            )
-        return found[0]
-
-    def _assign(self, resolver: Resolver, name: str) -> list[Assignment]:
-        request = self._request
-        param = request.param(resolver.params) if name == request.name else resolver.params[name]
-        if request.is_own and isinstance(self._entry, BoundScheme):
-            param = replace(param, own_init=self._scheme)
-        if param.parts and not request.is_own:
+        bare, is_requested = self._site.bare(name, self._own), name == self._name
+        bare = self._as_it_is(bare) if is_requested else bare
+        resolver = self._resolver(_NO_MODEL)
+        schemes = resolver.schemes_for(bare)
+        if not schemes:
+            chosen = resolver.assign(bare, self._is_picked())
+            if not self._needs_a_look(chosen):
+                return [chosen]
+        rules = [pair for scheme in schemes for pair in scheme.all_rules()]
+        in_order = any(rule.is_positional or rule.layer == "product" for _, rule in rules)
+        by_layer = any(rule.layer or rule.role for _, rule in rules)
+        params = self._site.described(None if by_layer and not in_order else name, in_order)
+        resolver, param = self._resolver(params), params.get(name, bare)
+        param = self._as_it_is(param) if is_requested else param
+        if param.parts and not self._is_own:
             return resolver.assignments(name)
-        unknown = self._unknown(resolver, param)
+        unknown = self._unknown(resolver, param, rules)
         if unknown and self._may_wait(param):
             return [Assignment(param, None, "waiting")]
         if unknown:
             raise MxinitError(unknown)
-        return [resolver.assign(param, request.is_picked)]
+        return [resolver.assign(param, self._is_picked())]
 
-    def _unknown(self, resolver: Resolver, param: Param) -> str:
+    def _needs_a_look(self, chosen: Assignment) -> bool:
+        """Whether the model has anything to add to a choice that was made without it."""
+        param = chosen.param
+        if param.role.startswith("running") and self._site.has_frozen:
+            return True
+        # A vector with a free name may be a bias, or all the matrices of a fused RNN.
+        is_open = param.own_init is None or str(param.own_init).startswith('["fusedrnn"')
+        is_vector = param.role == "weight" and len(param.shape or ()) == 1
+        return getattr(chosen.init, "needs_layer", False) or (is_vector and is_open)
+
+    def _is_picked(self) -> bool:
+        """Whether `mx.init.Mixed` chose us by the end of the name, as `.*bias` does."""
+        if present.pattern is None:
+            return False
+        return not present.pattern.match(
+            self._name.removesuffix(self._name.rpartition("_")[2]) + "other"
+        )
+
+    def _unknown(self, resolver: Resolver, param: Param, rules: list[Any]) -> str:
         """Why it cannot be said whether some rule is for `param`, or nothing."""
-        for label, rule in self._rules:
+        for label, rule in rules:
             if param.name not in resolver.params or not self._site.is_certain:
                 if rule.path or rule.is_positional or (rule.layer and not resolver.params):
-                    return f"{label} needs the model, and none was found for {param.name}: {_BIND}"
+                    return f"{label} needs the model, and no one model holds {param.name}: {_BIND}"
             elif rule.is_positional and not resolver.is_ordered and rule.may_match(param):
                 return (
                     f"{label} needs the order of the layers, which this block shows only by "
@@ -130,50 +160,15 @@ class _Call:
     def _may_wait(self, param: Param) -> bool:
         """Whether `param` is a bias whose weight we will be asked for later."""
         weight = param.layer.weight if param.layer and param.role == "bias" else None
-        return bool(
-            weight and not self._request.is_own and self._request.comes_later(self._site, weight)
-        )
+        is_asked = weight and param.name == self._name and not self._is_own
+        return bool(weight and is_asked and self._site.comes_later(weight, self._name))
 
-    def fill(self, assignment: Assignment, array: NDArray) -> None:
-        """Fill `array`, or leave it zero until the layer's weight is known."""
-        param, request = assignment.param, self._request
-        if getattr(assignment.init, "needs_weight", False) and param.layer and param.layer.weight:
-            weight = request.sibling(self._site, param.layer.weight)
-            if param.layer.weight == request.name:
-                weight = request.array
-            assignment = with_weight(assignment, weight)
-            if param.name == request.name and self._may_wait(param):
-                self._waiting[param.layer.weight] = param.name
-                if weight is None:
-                    assignment = replace(assignment, origin="waiting")
-        if assignment.origin == "waiting" and param.layer:
-            self._waiting[param.layer.weight] = param.name
-            set_all(array, 0)
-        else:
-            entered = "_init_weight" if request.is_own else "__call__"
-            fill(assignment, array, self._seed, self._entry, entered)
-
-    def fill_waiting_bias(self) -> None:
+    def _fill_waiting_bias(self) -> None:
         """Fill the bias that has waited for this weight, unless the user has set it since."""
-        name = self._waiting.pop(self._request.name, None)
-        held = self._request.sibling(self._site, name) if name else None
-        if name and held is not None and (not self._site.models or not as_numpy(held).any()):
+        name = self._site.waiting.pop(self._name, None)
+        held = self._site.array(name) if name else None
+        if name and held is not None and not as_numpy(held).any():
             array = classic(held).copyto(mx.cpu())
-            (assignment,) = self.assignments(name)
-            self.fill(
-                replace(assignment, param=replace(assignment.param, shape=array.shape)), array
-            )
-            self._request.set_sibling(self._site, name, array)
-
-
-def _refuse_to_keep(scheme: Any, rules: list[Any], name: str) -> None:
-    inits = [scheme, getattr(scheme, "default", None), *(rule.init for _, rule in rules)]
-    if any(isinstance(init, Keep) for init in inits):
-        raise MxinitError(
-            f"Keep cannot work under force_reinit, which has dropped the values of {name}: load "
-            "them again, and call mxinit.initialize(model, scheme, force=True) or pass "
-            "scheme.bind(model)"
-        )
-
-
-Initializer.serve = serve
+            (chosen,) = self._assignments(name)
+            self._fill([replace(chosen, param=replace(chosen.param, shape=array.shape))], array)
+            self._site.overwrite(name, array)

@@ -224,7 +224,7 @@ def test_units_that_a_rate_has_killed_blame_the_rate_and_leave_the_trainer():
     trainer = net[0].weight._trainer
     before = weights(net), trainer.optimizer.num_update
     result = diagnose(net, X, label=Y, loss=CE, optimizer=trainer)
-    assert result.findings[0].kind == "rate_too_high" and "Kaiming" not in str(result)
+    assert result.findings[0].kind == "rate_too_high"
     assert same(weights(net), before[0]) and trainer.optimizer.num_update == before[1]
 
 

@@ -6,8 +6,10 @@ import itertools
 import mxinit
 from mxinit import Kaiming, diagnose
 from mxinit.diagnosis.diagnose import Examination
-from mxinit.measure.trials import mean_loss
-from mxinit.model import in_worker, open_model, replicate
+from mxinit.model import open_model
+from mxinit.replica import replicate
+from mxinit.training.trials import mean_loss
+from mxinit.worker import in_worker
 
 import mxnet as mx
 import numpy as np

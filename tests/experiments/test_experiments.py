@@ -1,7 +1,7 @@
 import json
 
 from mxinit import cli
-from mxinit.experiments import activations, symmetry, training, variance
+from mxinit.experiments import layer_values, small_weights, symmetry, variance_law
 from mxinit.experiments.flower import descend, flower
 
 import numpy as np
@@ -29,13 +29,15 @@ def test_the_flower_data():
     ],
 )
 def test_the_first_10000_steps(init, derivative, published):
-    losses = descend(training.published_net(init, derivative), 0.001, 10_001, 10_000, quiet)
+    losses = descend(small_weights.published_net(init, derivative), 0.001, 10_001, 10_000, quiet)
     np.testing.assert_allclose(losses, published, atol=1e-7)
 
 
 def test_fresh_xavier_draws_get_ahead_of_small_ones():
     def halfway(init):
-        return np.median([training.brief_run(init, seed, quiet)["loss"][50] for seed in range(3)])
+        return np.median(
+            [small_weights.brief_run(init, seed, quiet)["loss"][50] for seed in range(3)]
+        )
 
     assert halfway("xavier") < halfway("normal-0.01") - 0.1
 
@@ -52,7 +54,7 @@ def test_fresh_xavier_draws_get_ahead_of_small_ones():
     ],
 )
 def test_histogram_statistics(key, first, last):
-    layers = activations.measure_case(key)
+    layers = layer_values.measure_case(key)
     assert len(layers) == 5
     assert layers[0].std == pytest.approx(first, rel=0.03)
     assert last[0] <= layers[4].std <= last[1]
@@ -66,9 +68,9 @@ def test_equal_weights_stay_equal():
     assert results["constant"]["loss"][-1] > results["xavier"]["loss"][-1] + 0.2
 
 
-@pytest.mark.parametrize("factor", variance.FACTORS)
+@pytest.mark.parametrize("factor", variance_law.FACTORS)
 def test_the_variance_law(factor):
-    for series in variance.measure_factor(factor).values():
+    for series in variance_law.measure_factor(factor).values():
         np.testing.assert_allclose(series["measured"], series["predicted"], rtol=0.05)
 
 

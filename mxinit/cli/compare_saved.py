@@ -1,0 +1,70 @@
+"""`mxinit compare`: race starts and rates on a saved model, and write the winner."""
+
+from __future__ import annotations
+
+import json
+from argparse import Namespace
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ..compare.contest import compare
+from ..diagnosis.diagnose import label_fault
+from ..errors import MxinitError, integer
+from ..initializers.config import load
+from ..model import open_model
+from .job import Job, read_job
+from .outputs import check_outputs, write_outputs
+
+
+def compare_starts(args: Namespace) -> bool:
+    """Print the comparison and write its files. Returns whether anything learns."""
+    check_outputs(
+        args.plot, args.out, args.model, [args.params, args.label, *args.init, *args.data]
+    )
+    size = integer("--batch-size", args.batch_size, least=2)
+    inits = {str(path): load(path) for path in args.init} or None
+    job = read_job(args)
+    if len({len(array) for array in job.data}) > 1:
+        raise MxinitError(f"the inputs have {[len(x) for x in job.data]} samples: they must agree")
+    _require_good_labels(job, size)
+    result = compare(
+        job.net,
+        _batches(job, size, args.seed),
+        loss=job.loss,
+        inits=inits,
+        optimizer=args.optimizer,
+        optimizer_params=None if args.momentum is None else {"momentum": args.momentum},
+        rates=args.rates,
+        steps=args.steps,
+        keep=args.keep,
+        seed=args.seed,
+    )
+    config = args.out if result.learns else None
+    write_outputs(args.plot, lambda plot: plot.comparison(result), config, result.best.init)
+    if args.json:
+        print(json.dumps(result.to_dict()))
+    else:
+        print(f"{result}\nWrote {' and '.join(str(path) for path in (config, args.plot) if path)}.")
+    return result.learns
+
+
+def _require_good_labels(job: Job, size: int) -> None:
+    """MXNet would train on a class that the model lacks without a word, and so would each trial."""
+    if job.label is not None:
+        extremes = [job.label.reshape(len(job.label), -1).max(axis=1).argmax()]
+        extremes += [job.label.reshape(len(job.label), -1).min(axis=1).argmin()]
+        rows = [*extremes, *range(min(size, len(job.label)))]
+        fault = label_fault(
+            open_model(job.net), [x[rows] for x in job.data], job.label[rows], job.loss
+        )
+        if fault:
+            raise MxinitError(fault.message)
+
+
+def _batches(job: Job, size: int, seed: int) -> Iterator[Any]:
+    order = np.random.RandomState(seed).permutation(len(job.data[0]))
+    for start in range(0, max(len(order) - size, 0) + 1, size):
+        rows = order[start : start + size]
+        yield [x[rows] for x in job.data], None if job.label is None else job.label[rows]

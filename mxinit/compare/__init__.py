@@ -1,0 +1,1 @@
+"""Race starts and rates by training them."""

@@ -1,0 +1,96 @@
+"""The starts that `compare` tries, each as a config."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import mxnet as mx
+
+from ..errors import MxinitError, located
+from ..initializers.config import as_initializer
+from ..initializers.constant import Keep
+from ..initializers.distributions import Normal
+from ..initializers.orthogonal import Orthogonal
+from ..initializers.variance import Kaiming, Xavier
+from ..schemes.bound import BoundScheme
+from ..schemes.rule import Rule
+from ..schemes.scheme import Scheme
+from ..suggest.choices import Choice, rules_for, scaled
+from ..suggest.keeping import keep_rules, keeps_everything
+from ..suggest.rescaling import Reached, rescale, scale_of, unit_variance
+from ..suggest.starter import Starter
+from ..suggest.suggestion import suggestion
+
+SUGGESTED, AS_IT_IS = "suggest", "as it is"
+
+
+def given_inits(inits: Any) -> dict[str, mx.init.Initializer] | None:
+    """The user's candidates, checked."""
+    if inits is None:
+        return None
+    if not isinstance(inits, Mapping) or not inits:
+        raise MxinitError("inits must map names to initializers, as in {'xavier': mxinit.Xavier()}")
+    found = {}
+    for name, init in inits.items():
+        with located(f"inits[{name!r}]"):
+            init = as_initializer(init)
+        found[str(name)] = init.scheme if isinstance(init, BoundScheme) else init
+    return found
+
+
+def candidates(
+    starter: Starter, inits: dict[str, mx.init.Initializer] | None, seed: int
+) -> dict[str, Callable[[], mx.init.Initializer]]:
+    """For each name, the means to make its config, which keeps what has to be kept."""
+    rules = keep_rules(starter.params, starter.kept)
+
+    def keeping(init: mx.init.Initializer) -> mx.init.Initializer:
+        return Scheme(rules, init) if rules else init
+
+    if keeps_everything(starter.params, starter.kept):
+        return {AS_IT_IS: partial(Scheme, default=Keep())}
+    if inits:
+        return {name: partial(keeping, init) for name, init in inits.items()}
+    # The fan-based ones cannot fill a vector, such as a class token, that has no role.
+    vectors = {
+        name: Choice(Normal(0.02), "")
+        for name, p in starter.params.items()
+        if p.role == "weight" and len(p.shape or ()) < 2 and not (p.own_init or p.parts)
+    }
+    rules += rules_for(starter.params, {n: c for n, c in vectors.items() if n not in starter.kept})
+    found: dict[str, Callable[[], mx.init.Initializer]] = {
+        SUGGESTED: partial(suggestion, starter),
+        "Xavier": partial(keeping, Xavier()),
+        "Kaiming": partial(keeping, Kaiming()),
+        "LSUV": partial(_lsuv, starter, rules, seed),
+    }
+    if all(name in starter.held for name in starter.replica.weights):
+        found[AS_IT_IS] = partial(Scheme, default=Keep())
+    return found
+
+
+def _lsuv(starter: Starter, rules: list[Rule], seed: int) -> Scheme:
+    """Orthogonal weights, each with the gain that gives its layer's output a std of 1."""
+    params = starter.params
+    layers = {
+        n.weight for n in starter.graph.flow if n.weight == scale_of(n) and not n.is_recurrent
+    }
+    names = [name for name in params if name in layers and name not in starter.kept]
+    names = [name for name in names if len(params[name].sizes) > 1]
+
+    def scheme(gains: dict[str, float]) -> Scheme:
+        choices = {name: Choice(scaled(Orthogonal(), gains.get(name, 1)), "") for name in names}
+        return Scheme(rules + rules_for(params, choices), Orthogonal())
+
+    def decide(reached: Reached) -> dict[str, float]:
+        return (
+            unit_variance(reached, params)[1]
+            if reached.node.weight in layers - set(starter.kept)
+            else {}
+        )
+
+    starter.start(starter.values(scheme({}), seed))
+    done = rescale(starter.replica, starter.batch, decide, starter.loss is None)
+    return scheme({name: layer.factors.get(name, 1) for name, layer in done.items()})

@@ -1,0 +1,126 @@
+"""Find the activations of a pass: any elementwise formula of one array that bends."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from functools import lru_cache
+from typing import Any
+
+import mxnet as mx
+import numpy as np
+from mxnet.ndarray import NDArray
+
+from ..arrays import as_numpy, classic
+from .curves import GRID, Curve
+from .nodes import Node, evaluate, upstream
+from .operators import operator
+
+#: The kinds of node that can be part of a formula.
+ARITHMETIC = ("activation", "add", "multiply", "scale", "custom", "other")
+
+
+def mark_activations(flow: list[Node], outputs: list[Node], weights: dict[str, NDArray]) -> None:
+    """Give each formula's last node its curve, and make it read straight from the argument."""
+    members = {node for node in flow if _is_elementwise(node)}
+    users = defaultdict(list)
+    for node in flow:
+        for source in node.sources:
+            users[source].append(node)
+
+    def is_end(node: Node) -> bool:
+        chained = node.activation and all(user.activation for user in users[node])
+        return bool(chained) or node in outputs or any(u not in members for u in users[node])
+
+    while True:
+        arguments: dict[Node, set[tuple[Node, int]]] = {}
+        for node in (node for node in flow if node in members):
+            arguments[node] = set()
+            for source, port in zip(node.inputs, node.ports):
+                inner = source in members and not is_end(source)
+                arguments[node] |= (
+                    arguments[source]
+                    if inner
+                    else {(source, port)}
+                    if source.carries_data
+                    else set()
+                )
+        # The first node that joins two arrays ends the formulas before it.
+        joins = {n for n, found in arguments.items() if len(found) > 1}
+        firsts = {n for n in joins if joins.isdisjoint(n.sources)}
+        if not firsts:
+            break
+        members -= firsts
+    before = {node: (node.kind, node.activation) for node in members}
+    for node, ((argument, port),) in arguments.items():
+        if is_end(node):
+            _mark(node, argument, port, weights)
+    for node in reversed(flow):  # a step of one formula may be read outside it as well
+        for step in node.sources if node.kind != "inner" else ():
+            if step.kind == "inner":
+                step.kind, step.activation = before[step]
+                if step.activation:
+                    ((argument, port),) = arguments[step]
+                    _mark(step, argument, port, weights)
+
+
+def _mark(node: Node, argument: Node, port: int, weights: dict[str, NDArray]) -> None:
+    alone = node.inputs == [argument]
+    curve = _own_curve(node.op, _key(node)) if alone else _curve(node, argument, port, weights)
+    if curve is None or not (curve.is_activation or node.activation):
+        return
+    for inner in upstream([node], [argument])[:-1]:
+        inner.kind, inner.activation = "inner", None
+    node.activation = node.activation or curve.name or "formula"
+    node.kind, node.curve, node.sources = "activation", curve, [argument]
+
+
+def _is_elementwise(node: Node) -> bool:
+    if node.kind not in ARITHMETIC or node.implicit or not node.inputs:
+        return False
+    if node.activation:
+        return True
+    fits = (n.shape == node.shape if n.carries_data else np.prod(n.shape) == 1 for n in node.inputs)
+    return all(fits) and _treats_each_value_alone(node.op, _key(node), len(node.inputs))
+
+
+def _key(node: Node) -> tuple[tuple[str, str], ...]:
+    return tuple(node.attrs.items())
+
+
+@lru_cache(1024)
+def _treats_each_value_alone(op: str, attrs: Any, count: int) -> bool:
+    """Run the operator on a table, and again on part of its values in another order."""
+    tables = np.random.RandomState(0).uniform(0.1, 0.9, (count, 4, 6)).astype("float32")
+    run, picked = operator(op, dict(attrs), mx.cpu()), [17, 3, 9, 22, 0, 12]
+
+    def part(table: np.ndarray) -> np.ndarray:
+        return table.reshape(-1)[picked].reshape(3, 2)
+
+    try:
+        whole = run([mx.nd.array(table) for table in tables])[0].asnumpy()
+        some = run([mx.nd.array(part(table)) for table in tables])[0].asnumpy()
+    except mx.MXNetError:
+        return False
+    return whole.shape == (4, 6) and some.shape == (3, 2) and np.allclose(part(whole), some)
+
+
+@lru_cache(1024)
+def _own_curve(op: str, attrs: Any) -> Curve:
+    grid = mx.nd.array(GRID[:, None], mx.cpu(), "float32")
+    return Curve(operator(op, dict(attrs), mx.cpu())([grid])[0].asnumpy()[:, 0])
+
+
+def _curve(node: Node, argument: Node, port: int, weights: dict[str, NDArray]) -> Curve | None:
+    ctx = next((classic(array).ctx for array in weights.values()), mx.current_context())
+    grid = mx.nd.array(GRID.reshape(-1, *[1] * (len(node.shape) - 1)), ctx, "float32")
+    given: dict[Node, list[Any]] = {argument: [grid] * (port + 1)}
+    try:
+        for inner in upstream([node], [argument]):
+            for source, place in zip(inner.inputs, inner.ports) if inner.carries_data else ():
+                if not source.carries_data:  # a number, or PReLU's slopes
+                    values = as_numpy(evaluate([(source, place)], {}, weights)[0])
+                    mean = np.full((1,) * max(values.ndim, 1), values.mean())
+                    given[source] = [mx.nd.array(mean, ctx, "float32")] * (place + 1)
+        return Curve(evaluate([(node, 0)], given, weights)[0].asnumpy().reshape(-1))
+    except mx.MXNetError:
+        return None

@@ -1,1 +1,0 @@
-"""Measurements of a replica: one pass with its statistics, and short training trials."""

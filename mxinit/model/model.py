@@ -1,0 +1,72 @@
+"""The user's model, of which mxinit only reads, until one commit writes to it."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection
+from typing import Any
+
+import mxnet as mx
+from mxnet.ndarray import NDArray
+
+from ..param import Param
+from .origins import Note, Origin, origin_of
+
+
+class Model(ABC):
+    """A Gluon block or a Module. Only `write` and `finish_deferred` change it."""
+
+    #: MXNet fills weights from U(-scale, scale) if it is given no initializer.
+    default_scale: float
+    source: Any  # the block or the Module
+
+    @abstractmethod
+    def declared(self) -> dict[str, Param]:
+        """Every parameter by name, as far as it is known without a graph."""
+
+    @abstractmethod
+    def values(self) -> dict[str, NDArray]:
+        """The model's own arrays, not copies, for the parameters that hold values."""
+
+    @abstractmethod
+    def context(self) -> mx.Context:
+        """Where the first copy of the weights lives."""
+
+    @abstractmethod
+    def write(
+        self, values: dict[str, NDArray], ctx: Any = None, drawn: Collection[str] = ()
+    ) -> None:
+        """Set parameters and reset their optimizer state: all of them or none, even on Ctrl-C.
+
+        The values of those that are not among the `drawn` count as given.
+        """
+
+    def input_count(self) -> int:
+        """How many inputs a block has to be given. A Module's go by name."""
+        return 0
+
+    def is_deferred(self) -> bool:
+        """Whether an initialization waits for the first forward pass."""
+        return False
+
+    def finish_deferred(self, params: dict[str, Param]) -> None:  # noqa: B027
+        """Complete that initialization, now that `params` has the shapes."""
+
+    def after_first_pass(self, action: Callable[[], None]) -> Callable[[], None]:
+        """Call `action` when that forward pass ends. Returns the means to withdraw it."""
+        return lambda: None
+
+    @abstractmethod
+    def history(self, name: str) -> tuple[Note, int]:
+        """The note of a parameter's draw, and how often its present optimizer has updated it."""
+
+    def origins(self) -> dict[str, Origin]:
+        """Where the values of each parameter came from, if it has any."""
+        return {name: origin_of(x, *self.history(name)) for name, x in self.values().items()}
+
+
+def forget_state(updater: Any, index: Any) -> None:
+    """Drop a parameter's momentum, moments and master copy, and the step count that scales them."""
+    updater.states.pop(index, None)
+    for counts in updater.optimizer._all_index_update_counts.values():
+        counts.pop(index, None)

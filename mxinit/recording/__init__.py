@@ -1,0 +1,1 @@
+"""Statistics of each layer, from one pass of a replica."""

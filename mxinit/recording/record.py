@@ -1,0 +1,291 @@
+"""Measure every layer's output and gradient on one batch."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import mxnet as mx
+import numpy as np
+from mxnet.ndarray import NDArray
+
+from ..arrays import arrays_in, as_numpy, classic, is_float, to_mxnet
+from ..errors import MxinitError, cause, integer, number
+from ..graph.axes import axes_of
+from ..graph.nodes import WEIGHTED, Node, Operator, upstream
+from ..graph.operators import operator
+from ..model import Model
+from ..replica import Replica, open_ready, replicate
+from ..replica.batch import Batch
+from ..replica.replica import Pass
+from ..sampling import Distribution
+from ..threads import in_parallel
+from ..training.objective import (
+    Loss,
+    backward,
+    gradient_of,
+    has_loss_layers,
+    objective,
+    returns_its_loss,
+)
+from ..worker import in_worker
+from .features import input_stats
+from .probes import RECORDED, Probes
+from .statistics import Moments, attention_of, histograms, sample, share_of_copies, stacks
+from .trace import InputStats, LayerStats, ParamStats, Trace
+
+
+def record(
+    model: Any,
+    *data: Any,
+    label: Any = None,
+    loss: Loss | None = None,
+    bins: int = 30,
+    limits: tuple[float, float] | None = None,
+) -> Trace:
+    """Run one batch through a replica of `model`, forward and backward, and summarize each layer.
+
+    Gradients are those of `loss(output, label)`, or else of a fixed random projection of the
+    output. Each histogram has `bins` bins, over `limits` or else over the layer's own range.
+    BatchNorm uses the batch's statistics, and dropout is off.
+    """
+    bins = integer("bins", bins, least=1)
+    if limits is not None and not number("limits", limits[0]) < number("limits", limits[1]):
+        raise MxinitError(f"limits must be (low, high) with low below high, not {limits}")
+    return _record(open_ready(model, data), data, label, loss, bins, limits)
+
+
+@in_worker
+def _record(model: Model, data: Sequence[Any], label: Any, *settings: Any) -> Trace:
+    with replicate(model) as replica:
+        return Recording(replica, replica.batch(data, label), *settings).trace
+
+
+class Recording:
+    """One forward and backward pass. `names` gives the row of `trace` for a node."""
+
+    def __init__(
+        self,
+        replica: Replica,
+        batch: Batch,
+        loss: Loss | None,
+        bins: int = 30,
+        limits: tuple[float, float] | None = None,
+    ) -> None:
+        self._replica, probes = replica, Probes()
+        run = replica.run(batch, probes, own_loss=loss is None)
+        self.names = _unique_names([n for n in probes.outputs if n.kind in RECORDED])
+        if not self.names:
+            raise MxinitError("the model called no layer or activation on this data")
+        self._flow = [
+            node for node in upstream(run.calls) if node.carries_data and node.kind != "inner"
+        ]
+        self.axes = axes_of(self._flow, batch.sample_axis)
+        self._rows: dict[Node, dict[str, Any]] = {}
+        self._prints: dict[Node, np.ndarray] = {}
+        self._summarize_outputs(probes.outputs, bins, limits)
+        inputs = self._summarize_inputs(probes.first_inputs)
+        probes.outputs.clear()
+        probes.first_inputs.clear()
+        self.has_heads = any(node in self.names for node in run.graph.heads)
+        params = self._summarize_weights()  # now: the backward pass moves running statistics
+
+        at = [(node, probe) for node in self.names for probe in probes.variables.get(node, ())]
+        learning = [n for n, p in params.items() if p["trainable"]]
+        variables = [probe for _, probe in at] + [replica.weights[name] for name in learning]
+        probes.on_gradient = lambda node, values: self._summarize_gradients(
+            [(node, values)] * (node in self.names)
+        )
+        value, found, failure = self._backward(run, loss, variables)
+        self._summarize_gradients([(node, g) for (node, _), g in zip(at, found)])
+        for node in self.names.keys() & probes.variables if not failure else ():
+            if self._rows[node]["grad_norm"] is None:
+                self._rows[node].update(grad_std=0.0, grad_norm=0.0)
+        for names, stack in stacks(dict(zip(learning, found[len(at) :]))):
+            moments = Moments(stack)
+            for name, std, norm in zip(names, moments.std.tolist(), moments.norm.tolist()):
+                params[name].update(grad_std=std, grad_norm=norm)
+
+        paths = [[self.names[n] for n in path if n in self.names] for path in run.graph.main_paths]
+        self.trace = Trace(
+            self._layers(),
+            notes=(f"No gradients: {failure}",) if failure else (),
+            loss=value,
+            params=tuple(ParamStats(**row) for row in params.values()),
+            paths=tuple(dict.fromkeys(map(tuple, paths))),
+            inputs=inputs,
+        )
+
+    def _summarize_outputs(
+        self, outputs: dict[Node, NDArray], bins: int, limits: tuple[float, float] | None
+    ) -> None:
+        groups = list(stacks({n: as_numpy(outputs[n]) for n in self.names}, self.axes))
+
+        def summarize(number: int) -> None:
+            nodes, stack = groups[number]
+            moments, some = Moments(stack, *self.axes[nodes[0]]), sample(stack)
+            steep = np.array([n.curve.steep_range if n.curve else (-np.inf, np.inf) for n in nodes])
+            steep = steep.astype(some.dtype)
+            flat = np.zeros(len(nodes))
+            if np.isfinite(steep).any():
+                flat = ((some < steep[:, :1]) | (some > steep[:, 1:])).mean(axis=1)
+            columns = {
+                "mean": moments.mean.tolist(),
+                "std": moments.std.tolist(),
+                "signal": moments.signal.tolist() if moments.samples > 1 else [None] * len(nodes),
+                "dead": moments.dead.tolist(),
+                "saturated": flat.tolist(),
+                "histogram": histograms(some, bins, limits),
+            }
+            for node, prints, *row in zip(nodes, moments.fingerprints(), *columns.values()):
+                self._rows[node] = dict(zip(columns, row), grad_std=None, grad_norm=None)
+                self._prints[node] = prints
+            for node, values in zip(nodes, stack):
+                if node.kind == "softmax":
+                    self._rows[node].update(attention_of(values, _softmax_axis(node)))
+                elif values.ndim == 3 and self.axes[node][1] in (-1, 2):
+                    spread = values.var(axis=1 - self.axes[node][0], dtype=np.float64).mean() ** 0.5
+                    self._rows[node]["across_positions"] = (
+                        float(spread) if min(values.shape) > 1 else None
+                    )
+
+        in_parallel(summarize, len(groups))
+
+    def _summarize_inputs(self, read: dict[Node, NDArray]) -> tuple[InputStats, ...]:
+        later = self._replica.graph.downstream(n for n in self._flow if n.weight)
+        firsts = {n.weight: n for n in reversed(read) if n in self.names and n not in later}
+        return tuple(
+            input_stats(
+                self.names[node],
+                read[node],
+                node.inputs[1].shape[-1] if _reads_features(node) else 0,
+            )
+            for node in reversed(firsts.values())
+            if not node.reads_state
+        )
+
+    def _summarize_weights(self) -> dict[str, dict[str, Any]]:
+        owners: dict[str, str] = {}
+        for node, name in self.names.items():
+            for source in node.inputs:
+                if not source.carries_data:
+                    for origin in [source] if source.is_param else upstream([source]):
+                        owners.setdefault(origin.name, name)
+        arrays = {n: as_numpy(x) for n, x in self._replica.weights.items() if is_float(x)}
+        rows: dict[str, dict[str, Any]] = {name: {} for name in arrays}
+        for names, stack in stacks(arrays):
+            moments = Moments(stack)
+            for name, mean, std in zip(names, moments.mean.tolist(), moments.std.tolist()):
+                param = self._replica.declared[name]
+                rows[name].update(path=param.path, name=name, layer=owners.get(name))
+                rows[name].update(trainable=param.trainable, mean=mean, std=std)
+        return rows
+
+    def _backward(
+        self, run: Pass, loss: Loss | None, variables: list[NDArray]
+    ) -> tuple[float | None, list[np.ndarray], str]:
+        """The loss if there is one, the gradients, and why there are none."""
+        value, seeds = None, None
+        if loss is not None or has_loss_layers(self._replica) or returns_its_loss(run.graph):
+            goal = objective(self._replica, run.result, run.batch, loss)
+            heads, value = goal.terms, goal.value()
+        else:
+            heads, seeds = project(run.result)
+        try:
+            if not backward(heads, seeds):
+                return value, [], "no output is differentiable."
+            found = [_gradient_values(variable) for variable in variables]
+        except mx.MXNetError as error:
+            return value, [], cause(error)
+        return value, found, ""
+
+    def _summarize_gradients(self, found: list[tuple[Node, np.ndarray]]) -> None:
+        # A recurrent layer has a probe on its states too, and may be used through those alone.
+        arrays = {place: gradient for place, (_, gradient) in enumerate(found)}
+        for places, stack in stacks(arrays, {p: self.axes[found[p][0]] for p in arrays}):
+            moments = Moments(stack, *self.axes[found[places[0]][0]])
+            results = zip(moments.std.tolist(), moments.norm.tolist(), moments.fingerprints())
+            for place, (std, norm, prints) in zip(places, results):
+                node = found[place][0]
+                if not norm < (self._rows[node]["grad_norm"] or 0):
+                    self._rows[node].update(grad_std=std, grad_norm=norm)
+                    if len(prints) == len(self._prints[node]):
+                        self._prints[node] = np.hstack([self._prints[node][:, :2], prints])
+
+    def _layers(self) -> tuple[LayerStats, ...]:
+        for nodes, stack in stacks(self._prints):
+            for node, share in zip(nodes, share_of_copies(stack).tolist()):
+                self._rows[node]["copies"] = share
+        inputs: dict[Node, tuple[str, ...]] = {}
+        for node in self._flow:
+            nearest = ([self.names[s]] if s in self.names else inputs[s] for s in node.sources)
+            inputs[node] = tuple(dict.fromkeys(name for names in nearest for name in names))
+        graph = self._replica.graph
+        hidden = set(upstream(source for head in graph.heads for source in head.sources))
+        return tuple(
+            LayerStats(
+                name=name,
+                kind=node.activation or node.kind,
+                shape=node.shape,
+                inputs=inputs[node],
+                feeds_norm=graph.feeds_norm(node),
+                is_hidden=node in hidden,
+                is_rectifier=bool(node.curve and node.curve.is_rectifier),
+                is_head=node.kind in WEIGHTED and node in graph.heads,
+                **self._rows[node],
+            )
+            for node, name in self.names.items()
+        )
+
+
+def _reads_features(node: Node) -> bool:
+    return node.op == "FullyConnected" and not node.product
+
+
+def _softmax_axis(node: Node) -> int:
+    return int(node.number("axis", -1 if node.op == "softmax" else 1))
+
+
+def _unique_names(nodes: list[Node]) -> dict[Node, str]:
+    counts: Counter[str] = Counter()
+    names = {}
+    for node in nodes:
+        counts[node.label] += 1
+        names[node] = node.label + (f"#{counts[node.label]}" if counts[node.label] > 1 else "")
+    return names
+
+
+def _gradient_values(variable: NDArray) -> np.ndarray:
+    gradient = gradient_of(variable)
+    return np.zeros(variable.shape, variable.dtype) if gradient is None else as_numpy(gradient)
+
+
+def outputs_of(
+    replica: Replica, batch: Batch, own_loss: bool, nodes: list[Node], unmixed: bool = False
+) -> dict[Node, np.ndarray]:
+    """What `nodes` give in one pass. With `unmixed`, BatchNorm keeps the samples apart."""
+    found, wanted = {}, set(nodes)
+
+    def visit(node: Node, inputs: list[NDArray], run: Operator) -> list[NDArray]:
+        if unmixed and node.normalizes and "BatchNorm" in node.op:
+            run = operator(node.op, {**node.attrs, "use_global_stats": "True"}, replica.ctx)
+        outputs = run(inputs)
+        if node in wanted:
+            found[node] = outputs[0].detach()
+        return outputs
+
+    replica.run(batch, visit, own_loss)
+    return {node: as_numpy(array) for node, array in found.items()}
+
+
+def project(result: Any) -> tuple[list[NDArray], list[NDArray]]:
+    """The outputs, and a fixed random gradient for each, to stand in for a loss."""
+    heads = [classic(array) for array in arrays_in(result) if is_float(array)]
+    return heads, [_projection(head, position) for position, head in enumerate(heads)]
+
+
+def _projection(head: NDArray, position: int) -> NDArray:
+    values = np.empty(head.shape, head.dtype)
+    Distribution(1).fill(values, b"projection %d" % position)
+    return to_mxnet(values, head.context)

@@ -1,1 +1,0 @@
-"""Better starts for a model."""

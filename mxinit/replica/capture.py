@@ -1,0 +1,234 @@
+"""Build the graph of a pass as it runs, with a visitor around each operator."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from types import SimpleNamespace
+from typing import Any
+
+import mxnet as mx
+from mxnet.base import _LIB, NDArrayHandle, check_call
+from mxnet.ndarray import NDArray
+
+from ..arrays import form_of, invoke, op_handle
+from ..graph.nodes import KINDS, WEIGHTED, Node, Operator
+from ..graph.operators import operator, recording_of
+from ..graph.products import may_be_product
+from ..worker import check_cancelled
+from .interception import VIEWS, listening
+
+# Called for each operator, with its inputs and the means to run it. Returns the outputs.
+Visitor = Callable[[Node, list[NDArray], Operator], list[NDArray]]
+
+
+def just_run(node: Node, inputs: list[NDArray], run: Operator) -> list[NDArray]:
+    """The visitor that changes nothing."""
+    return run(inputs)
+
+
+class Redirect:
+    """Turns the user's own blocks and weights into the replica's.
+
+    A loss, or a closure inside the model, reaches them however well the model was copied. Any
+    other array of the user's that has a gradient is detached, so that nothing writes to that.
+    """
+
+    def __init__(self, twin: Callable[[Any], Any], weight: Callable[[Any], NDArray | None]) -> None:
+        self._twin, self._weight = twin, weight
+        self._detached: dict[int, NDArray] = {}
+
+    def _replacement(self, handle: Any) -> NDArray | None:
+        if hasattr(handle, "source") or hasattr(handle, "made_here"):
+            return None
+        weight = self._weight(handle)
+        if weight is not None:
+            return weight
+        gradient, alias = NDArrayHandle(), NDArrayHandle()
+        check_call(_LIB.MXNDArrayGetGrad(handle, ctypes.byref(gradient)))
+        if not gradient.value:
+            return None
+        check_call(_LIB.MXNDArrayFree(gradient))
+        with listening(None):
+            check_call(_LIB.MXNDArrayDetach(handle, ctypes.byref(alias)))
+        return self._detached.setdefault(id(handle), NDArray(alias))
+
+    def _ours(self, array: Any) -> Any:
+        other = self._replacement(array.handle) if isinstance(array, NDArray) else None
+        return array if other is None else other
+
+    def _our_handle(self, handle: Any) -> Any:
+        other = self._replacement(handle)
+        return handle if other is None else other.handle
+
+    def on_compiled(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Run a cached graph on the replica's weights."""
+        return call(args[0], *map(self._ours, args[1:]), **kwargs)
+
+    def on_operator(self, run: Callable[..., Any], *args: Any) -> Any:
+        """Run an operator on the replica's weights."""
+        op, inputs, keys, values, out, *form = args
+        with recording_of(_op_name(op)):
+            result = run(op, list(map(self._ours, inputs)), keys, values, self._ours(out), *form)
+        if out is None and isinstance(result, NDArray):
+            result.handle.made_here = True
+        return result
+
+    def on_view(self, make: Callable[..., Any], *args: Any) -> Any:
+        """Make a view of the replica's weight."""
+        args[-1]._obj.made_here = True
+        return make(self._our_handle(args[0]), *args[1:])
+
+    def on_block(self, call: Callable[..., Any], *args: Any) -> Any:
+        """Call the replica's block."""
+        return call(self._twin(args[0]), *args[1:])
+
+
+class Capture(Redirect):
+    """One forward pass. `calls` has its operators in call order.
+
+    The node of an array is a tag on its handle, so the pass holds no array longer than the model
+    does. A pass that repeats the `earlier` calls shows their nodes to the visitor again.
+    """
+
+    def __init__(
+        self,
+        redirect: Redirect,
+        visit: Visitor,
+        ctx: mx.Context,
+        measure: Callable[[Node, list[tuple[int, ...]]], None],
+        earlier: Sequence[Node] = (),
+    ) -> None:
+        super().__init__(redirect._twin, redirect._weight)
+        self.calls: list[Node] = []
+        self._visit, self._ctx, self._measure, self._earlier = visit, ctx, measure, earlier
+        self._is_in_step = True  # with the earlier calls
+        self._blocks: list[mx.gluon.Block] = []
+        self._outside: dict[int, Node] = {}
+
+    def source(self, array: NDArray, is_data: bool = False) -> tuple[Node, int]:
+        """The node that made `array`, and which of its outputs it is.
+
+        An array from outside the pass is a constant, unless a layer reads it as its data.
+        """
+        if hasattr(array.handle, "source"):
+            return array.handle.source
+        if id(array.handle) not in self._outside:
+            node = Node("null", "", value=array, shape=array.shape)
+            node.carries_data = is_data
+            self._outside[id(array.handle)] = node
+        return self._outside[id(array.handle)], 0
+
+    def call(
+        self,
+        op: str,
+        attrs: dict[str, str],
+        inputs: list[NDArray],
+        name: str = "",
+        run: Operator | None = None,
+    ) -> list[NDArray]:
+        """Add an operator to the graph, and let the visitor run it."""
+        check_cancelled()
+        with listening(None):
+            node = self._add(op, attrs, inputs, name)
+            node.operator = run or operator(op, attrs, self._ctx)
+            outputs = self._visit(node, inputs, node.operator)
+            node.shape = form_of(outputs[0])[0]
+        for port, output in enumerate(outputs):
+            output.handle.source = node, port
+        return outputs
+
+    def _add(self, op: str, attrs: dict[str, str], inputs: list[NDArray], name: str) -> Node:
+        place = len(self.calls)
+        if self._is_in_step and place < len(self._earlier) and self._earlier[place].op == op:
+            node = self._earlier[place]
+        else:
+            self._is_in_step = False
+            is_layer = KINDS.get(op) in WEIGHTED
+            sources = [self.source(x, is_layer and not i) for i, x in enumerate(inputs)]
+            node = Node(op, name, attrs, [s[0] for s in sources], [s[1] for s in sources])
+            node.recorded = mx.autograd.is_recording()
+            node.is_training = mx.autograd.is_training()
+            if may_be_product(node):
+                with listening(None):
+                    self._measure(node, [array.shape for array in inputs])
+            if not name and self._blocks:
+                self._name(node)
+            if node.weight:  # a loop may have run another number of times: find the layer
+                same = (n for n in self._earlier if (n.op, n.weight) == (op, node.weight))
+                node = next((n for n in same if n not in self.calls), node)
+        self.calls.append(node)
+        return node
+
+    def _name(self, node: Node) -> None:
+        block = self._blocks[-1]
+        node.scope = next((outer.name for outer in reversed(self._blocks) if outer.name), "")
+        if isinstance(block, mx.gluon.rnn.RecurrentCell):
+            node.name = (node.weight or "").removesuffix("_weight")
+        elif not block._children or node.kind in WEIGHTED:
+            node.name = block.name
+
+    def on_block(self, call: Callable[..., Any], *args: Any) -> Any:
+        """Note the block, which names the operators inside it."""
+        self._blocks.append(self._twin(args[0]))
+        try:
+            return call(self._blocks[-1], *args[1:])
+        finally:
+            self._blocks.pop()
+
+    def on_operator(self, run: Callable[..., Any], *args: Any) -> Any:
+        """Add an imperative operator."""
+        handle, inputs, keys, values, out, is_np, as_list = args
+        op, attrs = _op_name(handle), dict(zip(keys, map(str, values)))
+        # Autograd refuses `x += y`, so there x takes the place of a new array.
+        in_place = bool(inputs) and out is inputs[0] and mx.autograd.is_recording()
+        inputs, out = list(map(self._ours, inputs)), self._ours(out)
+        if out is not None and not (in_place and not self.source(out)[0].is_param):
+            run(handle, inputs, keys, values, out, is_np, as_list)
+            if inputs and isinstance(out, NDArray) and not self.source(out)[0].is_param:
+                node = self._add(op, attrs, inputs, "")
+                node.operator = partial(_into_new, op, attrs, out.shape, out.dtype)
+                node.shape, node.implicit = out.shape, True
+                self._outside.pop(id(out.handle), None)
+                out.handle.source = node, 0
+            return out
+        outputs = self.call(op, attrs, inputs)
+        if in_place:
+            out.handle, outputs[0].handle = outputs[0].handle, out.handle
+            return out
+        outputs = [x.as_np_ndarray() if is_np else x.as_nd_ndarray() for x in outputs]
+        return outputs if as_list or len(outputs) > 1 else outputs[0]
+
+    def on_view(self, make: Callable[..., Any], *args: Any) -> Any:
+        """Add a reshape, a slice or a detachment, none of which is an operator to MXNet."""
+        handle, result = self._our_handle(args[0]), args[-1]._obj
+        status, op = make(handle, *args[1:]), VIEWS[make.__name__]
+        if not status and hasattr(handle, "source"):
+            result.source = source, port = handle.source
+            if op:
+                node = Node(op, "", {}, [source], [port], implicit=True)
+                node.shape = NDArray.shape.fget(SimpleNamespace(handle=result))
+                node.operator = partial(_view_again, make, args[1:-1])
+                result.source = node, 0
+        return status
+
+
+def _view_again(make: Any, settings: tuple[Any, ...], inputs: list[NDArray]) -> list[NDArray]:
+    handle = NDArrayHandle()
+    check_call(make(inputs[0].handle, *settings, ctypes.byref(handle)))
+    return [NDArray(handle)]
+
+
+def _into_new(
+    op: str, attrs: dict[str, str], shape: tuple[int, ...], dtype: Any, inputs: list[NDArray]
+) -> list[NDArray]:
+    out = mx.nd.empty(shape, inputs[0].ctx, dtype)
+    return [invoke(op_handle(op), inputs, list(attrs), list(attrs.values()), out, False, False)]
+
+
+@cache
+def _op_name(handle: int) -> str:
+    name = ctypes.c_char_p()
+    check_call(_LIB.MXSymbolGetAtomicSymbolName(ctypes.c_void_p(handle), ctypes.byref(name)))
+    return (name.value or b"").decode()

@@ -1,0 +1,138 @@
+"""Run a symbol through a Capture, node by node."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Collection
+from typing import Any
+
+import mxnet as mx
+import numpy as np
+from mxnet.ndarray import NDArray
+
+from ..errors import MxinitError
+from ..graph.nodes import KINDS, Operator, to_json
+from ..graph.operators import computes_in, is_annotation, runnable, without_dropout
+from .capture import Capture
+
+
+def interpret(
+    symbol: mx.sym.Symbol,
+    inputs: dict[str, NDArray],
+    weight: Callable[[str], NDArray | None],
+    capture: Capture,
+) -> list[NDArray]:
+    """The outputs of `symbol`. `weight` gives a parameter by name, or None if there is none.
+
+    A loss operator such as SoftmaxOutput is skipped where its label is not among `inputs`.
+    """
+    graph = json.loads(to_json(symbol))
+    nodes = graph["nodes"]
+    results: dict[int, list[NDArray]] = {}
+    inferred: dict[int, tuple[int, ...]] = {}
+    last_use = {source[0]: i for i, entry in enumerate(nodes) for source in entry["inputs"]}
+    last_use.update({head[0]: len(nodes) for head in graph["heads"]})
+
+    def value(source: list[int]) -> NDArray:
+        if source[0] not in results:
+            name = nodes[source[0]]["name"]
+            found = inputs[name] if name in inputs else weight(name)
+            if found is None:
+                raise MxinitError(f"the model needs a value for its input {name!r}")
+            results[source[0]] = [found]
+        return results[source[0]][source[1]]
+
+    for position, entry in enumerate(nodes):
+        _make_dense(entry)
+        op, sources = entry["op"], entry["inputs"]
+        if op == "null":
+            continue
+        attrs = {k: v for k, v in entry.get("attrs", {}).items() if not is_annotation(k)}
+        if _lacks_label(entry, nodes, inputs):
+            results[position] = [value(sources[0])]
+            continue
+        if not sources and "shape" in attrs:
+            # A recurrent layer's first state leaves its batch size to shape inference.
+            inferred = inferred or _output_shapes(symbol, inputs)
+            attrs["shape"] = str(inferred.get(position, attrs["shape"]))
+        results[position] = capture.call(
+            op,
+            attrs,
+            [value(source) for source in sources],
+            name=entry["name"].removesuffix("_fwd"),
+            run=_control_flow(entry) if "subgraphs" in entry else None,
+        )
+        for source in sources:
+            if last_use[source[0]] == position:
+                results.pop(source[0], None)
+    return [value(head) for head in graph["heads"]]
+
+
+def trainable(symbol: mx.sym.Symbol, inputs: Collection[str], ctx: mx.Context) -> mx.sym.Symbol:
+    """`symbol` as `interpret` runs it, but with its dropout, and for MXNet to run as a whole."""
+    graph = json.loads(to_json(symbol))
+    for entry in graph["nodes"]:
+        _make_dense(entry)
+        attrs = entry["attrs"] = runnable(entry["op"], entry.get("attrs", {}), ctx)
+        attrs.pop("__shape__", None)  # batches have any size
+        if attrs.get("__dtype__") == "2" and not computes_in(np.dtype("float16"), ctx):
+            del attrs["__dtype__"]
+        if _lacks_label(entry, graph["nodes"], inputs):
+            entry.update(op="_copy", attrs={}, inputs=entry["inputs"][:1])
+    return mx.sym.load_json(json.dumps(graph))
+
+
+def _make_dense(entry: dict[str, Any]) -> None:
+    """A replica holds the weights of a symbol, and their gradients, as dense arrays."""
+    entry["op"] = entry["op"].replace("_contrib_SparseEmbedding", "Embedding")
+    for key in ("sparse_grad", "deterministic", "__storage_type__"):
+        entry.get("attrs", {}).pop(key, None)
+
+
+def _lacks_label(entry: dict[str, Any], nodes: list[Any], inputs: Collection[str]) -> bool:
+    if KINDS.get(entry["op"]) != "loss" or len(entry["inputs"]) < 2:
+        return False
+    label = nodes[entry["inputs"][1][0]]
+    while label["inputs"]:
+        label = nodes[label["inputs"][0][0]]
+    return label["name"] not in inputs
+
+
+def _output_shapes(symbol: mx.sym.Symbol, inputs: dict[str, NDArray]) -> dict[int, tuple[int, ...]]:
+    """The shapes of the operators that have no inputs, by node position."""
+    graph = json.loads(to_json(symbol))
+    made = [i for i, n in enumerate(graph["nodes"]) if n["op"] != "null" and not n["inputs"]]
+    graph["heads"] += [[position, 0, 0] for position in made]
+    widened = mx.sym.load_json(json.dumps(graph))
+    known = {name: inputs[name].shape for name in widened.list_inputs() if name in inputs}
+    shapes = widened.infer_shape_partial(**known)[1][-len(made) :]
+    return {position: shape for position, shape in zip(made, shapes) if shape}
+
+
+def _control_flow(entry: dict[str, Any]) -> Operator:
+    """An operator with a body cannot be invoked directly, so it runs as a graph of its own."""
+    count = len(entry["inputs"])
+    variables = [{"op": "null", "name": f"input{i}", "inputs": []} for i in range(count)]
+    node = {**_quieted(entry), "inputs": [[i, 0, 0] for i in range(count)]}
+    graph = {
+        "nodes": [*variables, node],
+        "arg_nodes": list(range(count)),
+        "heads": [[count, i, 0] for i in range(int(entry["attrs"]["num_outputs"]))],
+        "attrs": {"mxnet_version": ["int", 10901]},
+    }
+    cached = mx.nd.CachedOp(mx.sym.load_json(json.dumps(graph)))
+
+    def run(inputs: list[NDArray]) -> list[NDArray]:
+        outputs = cached(*inputs)
+        return outputs if isinstance(outputs, list) else [outputs]
+
+    return run
+
+
+def _quieted(entry: dict[str, Any]) -> dict[str, Any]:
+    bodies = [
+        {**body, "nodes": [_quieted(node) for node in body["nodes"]]}
+        for body in entry.get("subgraphs", ())
+    ]
+    attrs = without_dropout(entry["op"], entry.get("attrs", {}))
+    return {**entry, "attrs": attrs, **({"subgraphs": bodies} if bodies else {})}

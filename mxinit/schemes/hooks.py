@@ -1,0 +1,246 @@
+"""All of mxinit's lasting wrappers around MXNet. They take notes, and leave its results alone.
+
+MXNet gives an initializer only a name and an array. These note which model is being initialized,
+what its parameters held, and whether their values were drawn or loaded.
+"""
+
+from __future__ import annotations
+
+import inspect
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, wraps
+from typing import Any
+
+import mxnet as mx
+from mxnet import gluon
+
+from ..initializers.base import Initializer
+from ..model import GluonModel, ModuleModel
+from ..model import gluon as storage
+from ..model.gluon import NOTE, SITE
+from ..model.origins import carries_weights
+from .sites import GluonSite, ModuleSite, Visit, live_blocks, present
+
+Stock = Callable[..., Any]
+
+_collected_from: weakref.WeakKeyDictionary[gluon.ParameterDict, gluon.Block]
+_collected_from = weakref.WeakKeyDictionary()
+
+
+def install() -> None:
+    """Put the wrappers in place."""
+    gluon.Block.__new__ = staticmethod(_new_block)  # which copies and pickles go through too
+    for owner, name, wrapper in (
+        (gluon.Block, "collect_params", _collect_params),
+        (gluon.ParameterDict, "initialize", _initialize_all),
+        (gluon.Parameter, "__init__", _without_a_draw),
+        (gluon.Parameter, "_load_init", _without_a_draw),
+        (gluon.Parameter, "initialize", _initialize_one),
+        (gluon.Parameter, "_finish_deferred_init", _fill),
+        (gluon.Parameter, "cast", _cast),
+        (mx.mod.Module, "init_params", _init_module),
+        (mx.mod.Module, "set_params", _set_module),
+        (mx.mod.SequentialModule, "init_params", _init_modules),
+        (mx.init.Mixed, "__call__", _mixed),
+    ):
+        setattr(owner, name, wrapped(getattr(owner, name), wrapper))
+
+
+def wrapped(stock: Stock, wrapper: Stock) -> Stock:
+    """A function in the place of `stock`, which calls `wrapper` with that and its arguments."""
+
+    @wraps(stock)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(stock, *args, **kwargs)
+
+    return call
+
+
+def _new_block(kind: type, *_: Any, **__: Any) -> gluon.Block:
+    block: Any = super(gluon.Block, kind).__new__(kind)  # type: ignore[misc]
+    live_blocks[id(block)] = block
+    return block
+
+
+def _collect_params(stock: Stock, block: gluon.Block, *args: Any, **kwargs: Any) -> Any:
+    params = stock(block, *args, **kwargs)
+    _collected_from[params] = live_blocks[id(block)] = block
+    return params
+
+
+def _without_a_draw(stock: Stock, param: gluon.Parameter, *args: Any, **kwargs: Any) -> None:
+    stock(param, *args, **kwargs)
+    vars(param).pop(SITE, None)
+    vars(param)[NOTE] = None
+
+
+def _cast(stock: Stock, param: gluon.Parameter, dtype: Any) -> None:
+    was_drawn = storage.is_drawn(param)
+    stock(param, dtype)
+    if was_drawn:
+        storage.note_drawn(param)
+
+
+class _GluonVisit(Visit):
+    """Leaves every parameter as it was if one of mxinit's initializers fails."""
+
+    site: GluonSite
+
+    def __enter__(self) -> _GluonVisit:
+        self.before: dict[gluon.Parameter, dict[str, Any]] = {}
+        self.filled: list[gluon.Parameter] = []
+        self._outer, present.visit = present.visit, self
+        return self
+
+    def __exit__(self, failure: Any, *_: object) -> None:
+        present.visit = self._outer
+        if failure and self.is_ours:
+            for param, attributes in self.before.items():
+                vars(param).clear()
+                vars(param).update(attributes)
+            return
+        for param in self.filled:  # only now, so that the engine has had time to fill them
+            if param.name in self.rewritten:
+                storage.reset_optimizer([param])
+                storage.release_from_kvstore(param)
+            if param.name in self.given:
+                vars(param)[NOTE] = None
+            elif param.name not in self.kept:
+                storage.note_drawn(param)
+
+
+def _initialize_all(stock: Stock, params: gluon.ParameterDict, *args: Any, **kwargs: Any) -> None:
+    root = _collected_from.get(params)
+    with _GluonVisit(GluonSite(params.values(), root)):
+        stock(params, *args, **kwargs)
+    waiting = (param._deferred_init[2] for param in params.values() if param._deferred_init)
+    if root is not None and _may_be_ours(next(waiting, None)) and not _takes_symbols(root):
+        root._forward_pre_hooks[_see_first_batch.__name__] = _see_first_batch
+
+
+def _may_be_ours(init: Any) -> bool:
+    return isinstance(init, Initializer) or (isinstance(init, str) and "mxinit." in init.lower())
+
+
+def _takes_symbols(root: gluon.Block) -> bool:
+    return all(
+        isinstance(b, (gluon.HybridBlock, gluon.nn.Sequential)) for b in storage.blocks_in(root)
+    )
+
+
+def _see_first_batch(root: gluon.Block, inputs: tuple[Any, ...]) -> None:
+    """An imperative block shows the order of its layers only by running on a batch."""
+    hooks = root._forward_pre_hooks  # which Gluon is going through, so they are replaced
+    root._forward_pre_hooks = OrderedDict(h for h in hooks.items() if h[1] is not _see_first_batch)
+    for site in {vars(param).get(SITE) for param in GluonModel(root).parameters.values()} - {None}:
+        site.first_batch = inputs
+
+
+def _visit_of(param: gluon.Parameter) -> _GluonVisit | None:
+    visit = present.visit
+    is_its = isinstance(visit, _GluonVisit) and visit.site.params.get(param.name) is param
+    return visit if is_its else None  # type: ignore[return-value]
+
+
+def _initialize_one(stock: Stock, param: gluon.Parameter, *args: Any, **kwargs: Any) -> None:
+    visit = _visit_of(param)
+    if visit is None:
+        with _GluonVisit(GluonSite([param], None)):
+            return _initialize_one(stock, param, *args, **kwargs)
+    visit.before[param] = dict(vars(param))
+    old = {} if param._data is None else {param.name: storage.values_of(param)}
+    visit.old = old.copy
+    stock(param, *args, **kwargs)
+    if param._deferred_init:
+        vars(param)[SITE] = visit.site
+    elif not visit.is_ours:
+        del visit.before[param]  # stock MXNet frees the old values as it goes
+
+
+def _fill(stock: Stock, param: gluon.Parameter) -> None:
+    if not param._deferred_init:
+        return None
+    visit = _visit_of(param)
+    if visit is None:
+        site = vars(param).get(SITE) or GluonSite([param], None, is_resumed=True)
+        site.params[param.name] = param
+        with _GluonVisit(site) as visit:
+            visit.before[param] = dict(vars(param))
+            return _fill(stock, param)
+    init, _, visit.default, values = param._deferred_init
+    visit.names = (param.name,)
+    vars(param).pop(SITE, None)
+    stock(param)
+    visit.filled.append(param)
+    if values is not None or carries_weights(init):
+        visit.given.add(param.name)
+    return None
+
+
+@cache
+def _signature(stock: Stock) -> inspect.Signature:
+    return inspect.signature(stock)
+
+
+@contextmanager
+def _visiting(visit: Visit) -> Iterator[None]:
+    outer, present.visit = present.visit, visit
+    try:
+        yield
+    finally:
+        present.visit = outer
+
+
+def _init_modules(stock: Stock, chain: Any, *args: Any, **kwargs: Any) -> None:
+    modules = [getattr(module, "_curr_module", module) for module in chain._modules]
+    with _visiting(Visit(ModuleSite([m for m in modules if isinstance(m, mx.mod.Module)]))):
+        stock(chain, *args, **kwargs)
+
+
+def _init_module(stock: Stock, module: Any, *args: Any, **kwargs: Any) -> None:
+    given = _signature(stock).bind(module, *args, **kwargs)
+    given.apply_defaults()
+    _, init, loaded, loaded_states, _, force, _ = given.args
+    if not module.binded or (module.params_initialized and not force):
+        return stock(module, *args, **kwargs)
+    model, site = ModuleModel(module), present.visit and present.visit.site
+    if not (isinstance(site, ModuleSite) and module in site.modules):
+        site = ModuleSite([module])
+    visit = Visit(site, {*module._arg_params, *module._aux_params}, cache(model.values))
+    try:
+        with _visiting(visit):
+            stock(module, *args, **kwargs)
+    except BaseException:
+        if visit.is_ours:  # the devices still have the old values
+            module._params_dirty = module.params_initialized
+        raise
+    for name in visit.rewritten:
+        model.reset_optimizer(name)
+    visit.given.update(loaded or (), loaded_states or (), _handed_over(init))
+    written = set(visit.names) - visit.kept if init else visit.given.intersection(visit.names)
+    model.note(written, written - visit.given)
+    return None
+
+
+def _handed_over(init: Any) -> list[str]:
+    if isinstance(init, mx.init.Mixed):
+        return [name for _, inner in init.map for name in _handed_over(inner)]
+    return list(init.param) if isinstance(init, mx.init.Load) else []
+
+
+def _set_module(stock: Stock, module: Any, *args: Any, **kwargs: Any) -> None:
+    stock(module, *args, **kwargs)
+    _, loaded, loaded_states, *_ = _signature(stock).bind(module, *args, **kwargs).args
+    ModuleModel(module).notes.update(dict.fromkeys([*(loaded or ()), *(loaded_states or ())]))
+
+
+def _mixed(stock: Stock, mixed: mx.init.Mixed, name: str, arr: Any) -> None:
+    outer = present.pattern
+    present.pattern = next((pattern for pattern, _ in mixed.map if pattern.match(name)), None)
+    try:
+        stock(mixed, name, arr)
+    finally:
+        present.pattern = outer

@@ -1,0 +1,256 @@
+"""The model that MXNet is initializing, described only as far as an initializer asks."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from mxnet import gluon
+from mxnet.ndarray import NDArray
+
+from ..arrays import classic
+from ..errors import MxinitError
+from ..model import GluonModel, ModuleModel
+from ..model.gluon import NOTE, blocks_in, declare, note_drawn, values_of
+from ..model.stock_layers import stock_layers
+from ..param import Param, role_from_name
+from ..replica import describe
+
+#: The blocks that were made, or asked for their parameters, since mxinit was imported.
+live_blocks: weakref.WeakValueDictionary[int, gluon.Block] = weakref.WeakValueDictionary()
+
+
+class Site:
+    """One initialization, which can last until the first forward pass. This one has no model."""
+
+    default_scale = ModuleModel.default_scale
+    #: Whether paths and positions are known to start at the model that the user means.
+    is_certain = False
+
+    def __init__(self) -> None:
+        self.waiting: dict[str, str] = {}  # for a weight, the bias that is to be filled after it
+        self.resolvers: dict[Any, Any] = {}
+
+    def bare(self, name: str, own_init: Any) -> Param:
+        """What is known of a parameter without a look at the model."""
+        return Param(name, None, np.dtype("float32"), role_from_name(name, False, own_init))
+
+    def described(self, name: str | None, in_order: bool = False) -> dict[str, Param]:
+        """The model's parameters, with the layer of `name`, or with those of all."""
+        return {}
+
+    @property
+    def has_frozen(self) -> bool:
+        """Whether any parameter is frozen."""
+        return False
+
+    def array(self, name: str) -> NDArray | None:
+        """The array of another parameter, if it has one."""
+        return None
+
+    def comes_later(self, other: str, name: str) -> bool:
+        """Whether `other` is filled after `name`."""
+        return self.array(other) is None
+
+    def overwrite(self, name: str, values: NDArray) -> None:
+        """Change a parameter that was filled earlier."""
+        classic(values).copyto(classic(self.array(name)))
+
+
+class GluonSite(Site):
+    """The initialization of `params`, which `root.collect_params()` gave if there is a root."""
+
+    default_scale = GluonModel.default_scale
+
+    def __init__(
+        self,
+        params: Collection[gluon.Parameter],
+        root: gluon.Block | None,
+        is_resumed: bool = False,
+    ) -> None:
+        super().__init__()
+        self._is_final = False  # the description will not get better
+        self._is_resumed = is_resumed  # at a first pass, by a net that was pickled while it waited
+        self.params, self._root = {param.name: param for param in params}, root
+        self._full: dict[str, Param] | None = None
+        self.first_batch: tuple[Any, ...] = ()  # of an imperative root, once its pass has begun
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickled parameter must not drag its net along, nor need mxinit without a reason."""
+        if not self.waiting:
+            return type(None), ()
+        return GluonSite, ((), None, True), {"waiting": self.waiting}
+
+    def __deepcopy__(self, copies: dict[int, Any]) -> GluonSite:
+        twin = GluonSite((), copies.get(id(self._root)), is_resumed=True)
+        twin.waiting.update(self.waiting)
+        return twin
+
+    @cached_property
+    def models(self) -> list[GluonModel]:
+        """The block that was initialized, or else the largest ones that hold the parameters."""
+        wanted = set(self.params.values())
+        if self._root is not None:
+            model = GluonModel(self._root)
+            if wanted <= set(model.parameters.values()):
+                self.is_certain = True
+                return [model]
+        holders = _holders(self.params)
+        exact = [block for block, held in holders.items() if held == wanted]
+        inner = {id(child) for block in holders for child in block._children.values()}
+        largest = [block for block in holders if id(block) not in inner]
+        is_exact = len(exact) == 1 and len(wanted) > 1
+        self.is_certain = is_exact or (self._is_resumed and len(largest) == 1)
+        return list(map(GluonModel, exact if is_exact else largest))
+
+    @cached_property
+    def _stock(self) -> tuple[dict[str, Param], set[str]]:
+        params, unknown = {}, set()
+        for model in reversed(self.models):
+            found, rest = stock_layers(model, self._index_of)
+            params.update(found)
+            unknown |= rest
+        return params, unknown
+
+    def _index_of(self, name: str) -> int | None:
+        layer = self.described(name, in_order=True)[name].layer
+        return layer.index if layer else None
+
+    def adopt(self, described: dict[str, Param]) -> None:
+        """Take a description of the root that was made elsewhere."""
+        self._full, self._is_final, self.is_certain = described, True, True
+
+    def bare(self, name: str, own_init: Any) -> Param:
+        """From the Parameter."""
+        return declare(self._parameter(name))
+
+    def described(self, name: str | None, in_order: bool = False) -> dict[str, Param]:
+        """From the blocks' settings where those tell, and otherwise from the graph."""
+        if not self._is_final:
+            params, unknown = self._stock
+            if name and name not in params and NOTE not in vars(self._parameter(name)):
+                raise MxinitError(
+                    f"the layer of {name} is unknown, as it was built before mxinit was imported: "
+                    "import mxinit first, or call initialize on the layer"
+                )
+            if not (in_order or (name in unknown if name else unknown)):
+                return params
+            self._describe(name)
+        return self._full or {}
+
+    def _describe(self, name: str | None) -> None:
+        """From the graph; and again once the first pass has shown a batch or a missing shape."""
+        known = self._full and self._full.get(name or "")
+        has_grown = known and not known.known and declare(self._parameter(known.name)).known
+        if self._full is None or self.first_batch or (has_grown and known and not known.layer):
+            self._is_final, data, self.first_batch = bool(self.first_batch), self.first_batch, ()
+            self._full = {n: p for m in reversed(self.models) for n, p in describe(m, data).items()}
+
+    def _parameter(self, name: str) -> gluon.Parameter:
+        return self.params.get(name) or next(
+            model.parameters[name] for model in self.models if name in model.parameters
+        )
+
+    @cached_property
+    def has_frozen(self) -> bool:
+        """Whether any parameter is frozen."""
+        return any(declare(param).frozen for param in self.params.values())
+
+    def array(self, name: str) -> NDArray | None:
+        """The array on its first context."""
+        return values_of(self._parameter(name))
+
+    def overwrite(self, name: str, values: NDArray) -> None:
+        """On each context."""
+        for array in self._parameter(name)._data:
+            classic(values).copyto(classic(array))
+        note_drawn(self._parameter(name))
+
+
+class ModuleSite(Site):
+    """The initialization of a Module, or of all those in a SequentialModule."""
+
+    is_certain = True
+
+    def __init__(self, modules: list[Any]) -> None:
+        super().__init__()
+        self.modules = modules
+
+    @cached_property
+    def _described(self) -> dict[str, Param]:
+        params: dict[str, Param] = {}
+        for module in self.modules:
+            layers = [param.layer for param in params.values() if param.layer]
+            before = 1 + max((x.index for x in layers if x.index is not None), default=-1)
+            for name, param in ModuleModel(module).described()[0].items():
+                if before and param.layer and param.layer.index is not None:
+                    layer = replace(param.layer, position=param.layer.index + before)
+                    param = param.placed(param.role, layer)
+                params[name] = param
+        return params
+
+    @cached_property
+    def _declared(self) -> dict[str, Param]:
+        return {n: p for module in self.modules for n, p in ModuleModel(module).declared().items()}
+
+    def bare(self, name: str, own_init: Any) -> Param:
+        """From the Module's variable."""
+        return self._declared[name]
+
+    def described(self, name: str | None, in_order: bool = False) -> dict[str, Param]:
+        """From the symbols."""
+        return self._described
+
+    @cached_property
+    def has_frozen(self) -> bool:
+        """Whether any parameter is fixed."""
+        return any(param.frozen for param in self._declared.values())
+
+    def array(self, name: str) -> NDArray | None:
+        """The host array."""
+        found = (ModuleModel(module).bound._arg_params.get(name) for module in self.modules)
+        return next((array for array in found if array is not None), None)
+
+    def comes_later(self, other: str, name: str) -> bool:
+        """A Module goes by the alphabet."""
+        return other > name
+
+
+@dataclass
+class Visit:
+    """MXNet's work on some parameters of a site, in one call of the user's."""
+
+    site: Site
+    names: Collection[str] = ()  # that MXNet is filling right now
+    old: Any = dict  # gives the values that they had, by name
+    default: Any = None  # in Gluon, the whole-model initializer
+    is_ours: bool = False  # one of mxinit's initializers takes part
+    kept: set[str] = field(default_factory=set)
+    given: set[str] = field(default_factory=set)  # by an initializer that only hands values over
+    rewritten: set[str] = field(default_factory=set)  # by mxinit
+
+
+class _Present(threading.local):
+    visit: Visit | None = None
+    pattern: Any = None  # by which `mx.init.Mixed` has chosen the initializer
+
+
+#: What this thread is initializing.
+present = _Present()
+
+
+def _holders(params: dict[str, gluon.Parameter]) -> dict[gluon.Block, set[gluon.Parameter]]:
+    """Every known block that has one of `params`, with all its parameters."""
+    alive = (reference() for reference in live_blocks.valuerefs())
+    blocks = [b for b in alive if b is not None and "_forward_pre_hooks" in vars(b)]  # fully built
+    found = {b: None for b in blocks if any(params.get(n) is p for n, p in b.params.items())}
+    while parents := [
+        b for b in blocks if b not in found and not found.keys().isdisjoint(b._children.values())
+    ]:
+        found.update(dict.fromkeys(parents))
+    return {b: {p for child in blocks_in(b) for p in child.params.values()} for b in found}

@@ -1,0 +1,1 @@
+"""Better starts for a model: `suggest` and `calibrate`."""

@@ -1,0 +1,204 @@
+"""What each part of a graph should start from. Each recipe amends the draft of those before it."""
+
+from __future__ import annotations
+
+import math
+
+import mxnet as mx
+import numpy as np
+
+from ..arrays import standard_deviation
+from ..graph.nodes import KINDS, Node, upstream
+from ..initializers.base import Initializer
+from ..initializers.config import as_initializer
+from ..initializers.constant import Constant
+from ..initializers.distributions import Normal
+from ..initializers.layer_specific import LSTMBias
+from ..initializers.orthogonal import Orthogonal
+from ..initializers.variance import Kaiming
+from ..param import ROLE_VALUES, Param
+from ..schemes.rule import Rule
+from .choices import Choice, rounded, scaled
+from .draft import ZERO, Draft
+from .fitting import OUTPUT_SHARE
+from .rescaling import scale_of
+
+_NORMALIZED_GAIN = 0.5  # before a norm layer the scale sets only how fast a weight turns
+_NEGLIGIBLE = 0.1  # a residual branch that is to be smaller than this starts at zero
+_LARGEST_HIDDEN_BIAS = 2  # beyond it, the activation that follows hardly sees the signal
+
+
+def own_initializers(draft: Draft) -> None:
+    """Keep a pattern or a value that the author chose, such as a prior, unless it stops the signal.
+
+    A random initializer says only how large the weights are, which the other recipes know better.
+    """
+    main = {node for path in draft.graph.main_paths for node in path}.difference(draft.graph.heads)
+    on_main_path = {s.name for n in main for s in upstream(n.inputs, n.sources) if s.is_param}
+    heads = {node.weight for node in draft.graph.heads}
+    for name, param in draft.params.items():
+        usual = {"zeros": 0, "ones": 1}.get(str(param.own_init), np.nan)
+        if param.own_init is None or usual == ROLE_VALUES.get(param.role) or name in draft.settled:
+            continue
+        if param.role == "constant" or param.parts or not param.trainable:
+            continue
+        own, reset = as_initializer(param.own_init), ROLE_VALUES.get(param.role)
+        if not param.layer and (own == ZERO or _is_random(own)):
+            continue  # it stays unless it turns out to be a table
+        if param.layer and _is_a_fault(own, param, name in on_main_path, name in heads):
+            if reset is not None:
+                draft.choose(name, Constant(reset), "its own initializer would stop the signal")
+        elif param.role != "weight" or not _is_random(own):
+            draft.settled.add(name)
+            draft.own.append(name)
+            if own == ZERO:
+                why = "from its own zeros it would never get a gradient"
+                draft.fallbacks[name] = Choice(Kaiming() if reset is None else Constant(1), why)
+    for head in draft.graph.heads:  # a prior holds only behind the weights that were meant for it
+        if head.bias in draft.settled and head.weight and draft.param(head).own_init:
+            draft.settled.add(head.weight)
+
+
+def _is_random(init: mx.init.Initializer) -> bool:
+    return init.random if isinstance(init, Initializer) else False
+
+
+def _is_a_fault(own: mx.init.Initializer, param: Param, on_main_path: bool, is_head: bool) -> bool:
+    if not isinstance(own, Constant) or np.ptp(own.value):
+        return False
+    value = float(np.mean(own.value))
+    if param.role == "weight" and value:  # equal units stay equal
+        return not is_head and param.known and min(param.sizes[:2]) > 1
+    if param.role in ("weight", "gamma"):
+        return on_main_path and not value
+    return on_main_path and param.role in ("bias", "beta") and abs(value) > _LARGEST_HIDDEN_BIAS
+
+
+def gains(draft: Draft) -> None:
+    """Give each layer the gain that makes up for the activation before it."""
+    for name, (layer, *_) in draft.calls.items():
+        if layer.kind == "embedding" or name in draft.settled:
+            continue
+        activation = draft.activation_before(layer)
+        gain, why = 1.0, "it reads a signal of about unit scale"
+        if activation:
+            gain = activation.curve.gain()
+            why = f"its gain makes up for the {activation.activation}"
+        if draft.graph.feeds_norm(layer):
+            gain, why = _NORMALIZED_GAIN, "a norm layer follows, and smaller weights learn faster"
+        init = Kaiming(gain="relu" if abs(gain - 2**0.5) < 1e-3 else rounded(gain))
+        draft.choose(name, init if len(draft.params[name].sizes) > 1 else Normal(1), why)
+        if layer.product and layer.product.scale not in (name, None):
+            draft.choose(layer.product.scale, Constant(rounded(gain)), why)
+
+
+def embeddings(draft: Draft) -> None:
+    """Give an embedding, and all that is added to it, the same scale where they meet."""
+    layers = [calls[0] for calls in draft.calls.values() if calls[0].kind == "embedding"]
+    sizes: dict[Node, float] = {}  # of a sum, if one of its terms is not free to be 1
+    for layer in layers:
+        name = layer.weight or ""
+        if name in draft.starter.kept:
+            sigma = standard_deviation(draft.starter.held[name])
+        elif any(
+            call in draft.graph.heads or call.kind != "embedding" for call in draft.calls[name]
+        ):
+            sigma = OUTPUT_SHARE * draft.params[name].sizes[1] ** -0.5
+            draft.choose(name, Normal(rounded(sigma)), "it is a last layer too, so it starts small")
+        else:
+            continue
+        sizes[_sum_of(draft, layer)] = sigma * _factor_after(draft, layer) or 1
+    why = "the same scale as the rest of the embedding"
+    for layer in layers:
+        if layer.weight and layer.weight not in {*draft.choices, *draft.settled}:
+            sigma = sizes.get(_sum_of(draft, layer), 1) / _factor_after(draft, layer)
+            draft.choose(layer.weight, Normal(rounded(sigma)), "unit scale" if sigma == 1 else why)
+    for node in draft.graph.flow:
+        for table in _tables_added_by(draft, node) if KINDS.get(node.op) == "add" else ():
+            draft.choose(table, Normal(rounded(sizes.get(_sum_of(draft, node), 1))), why)
+
+
+def _sum_of(draft: Draft, node: Node) -> Node:
+    """The last node of the sum that `node` is a term of."""
+    while True:
+        users = [user for user in draft.graph.users[node] if "_like" not in user.op]
+        joins = len(users) == 1 and users[0] not in draft.graph.branches
+        if not joins or users[0].kind not in (
+            "add",
+            "custom",
+            "scale",
+            "identity",
+            "reshape",
+            "other",
+        ):
+            return node
+        node = users[0]
+
+
+def _tables_added_by(draft: Draft, add: Node) -> list[str]:
+    made = upstream(add.inputs, add.sources)
+    if any(KINDS.get(n.op) in ("dense", "conv", "deconv") or "dot" in n.op for n in made):
+        return []  # a layer that reads a constant, such as a cell's first state
+    found = (node for node in made if node.is_param)
+    tables = (draft.params[n.name] for n in found if sum(size > 1 for size in n.shape) > 1)
+    taken = {*draft.calls, *draft.settled}
+    return [p.name for p in tables if p.role == "weight" and p.trainable and p.name not in taken]
+
+
+def _factor_after(draft: Draft, node: Node) -> float:
+    """What the graph multiplies the output of `node` by, such as the root of the width."""
+    factor, user = 1.0, draft.graph.after(node, "identity", "reshape")
+    while user and user.kind == "scale":
+        factor *= abs(user.number("scalar", 1) or 1) ** (-1 if "div" in user.op else 1)
+        user = draft.graph.after(user, "identity", "reshape")
+    return factor
+
+
+def recurrent_layers(draft: Draft) -> None:
+    """Orthogonal gates keep the state's length, and an open forget gate keeps its memory."""
+    recurrent = [p for p in draft.params.values() if p.layer and p.layer.kind == "rnn"]
+    if any(param.name not in draft.starter.kept for param in recurrent):
+        why = "recurrent layers: orthogonal gates keep the length of the state"
+        draft.extra_rules.append(Rule(Orthogonal(), layer="rnn", why=why))
+    if not any(p.name in draft.settled for p in recurrent if p.role == "bias") and any(
+        param.gates == 4 for param in recurrent
+    ):
+        why = "an LSTM starts out remembering"
+        draft.extra_rules.append(Rule(LSTMBias(), layer="rnn", role="bias", why=why))
+
+
+def residual_branches(draft: Draft) -> None:
+    """The n branches of a net add up, so each starts at 1 / n of the usual scale."""
+    count = len(draft.graph.branches)
+    for branch in draft.graph.branches.values():
+        end = branch
+        while end.kind in ("identity", "scale", "reshape", "activation") and len(end.sources) == 1:
+            end = end.sources[0]
+        name = _gamma_of(end) if end.kind == "norm" else scale_of(end)
+        if not name or name in draft.settled or not draft.params[name].trainable:
+            continue
+        if draft.graph.only_user(end) is None or not (end.kind == "norm" or name in draft.choices):
+            continue
+        usual = draft.choices[name].init if name in draft.choices else Constant(1)
+        why = f"it ends one of {count} residual branches, which start small"
+        draft.choose(name, scaled(usual, 1 / count), why)
+        draft.settled.add(name)
+        if 1 / count < _NEGLIGIBLE:
+            draft.fallbacks[name] = draft.choices[name]
+            draft.choose(
+                name, ZERO, f"it ends one of {count} residual branches, which start at zero"
+            )
+            # The steps of the branches add up too. Their size is set by the layer before the last
+            # (Zhang et al. 2019).
+            inner = draft.activation_before(end) if end.weight else None
+            layer = (inner or end).sources[0].behind("identity")
+            if inner and layer.weight in draft.choices and layer.weight not in draft.settled:
+                factor = 1 / math.sqrt(count * _NEGLIGIBLE)
+                draft.scale(layer.weight, factor, "smaller, as the branches' steps add up")
+                draft.settled.add(layer.weight)
+
+
+def _gamma_of(norm: Node) -> str | None:
+    """The gamma that scales a norm layer's output. An export does not say that one is frozen."""
+    fixed = norm.flag("fix_gamma", True) if "BatchNorm" in norm.op else norm.op == "InstanceNorm"
+    return next((param.name for param in norm.params_at(1) if not fixed), None)

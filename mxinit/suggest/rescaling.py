@@ -1,0 +1,105 @@
+"""One pass that rescales weights in call order, each with the ones before it already set."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+import mxnet as mx
+import numpy as np
+from mxnet.ndarray import NDArray
+
+from ..arrays import as_numpy, classic
+from ..graph.nodes import Node, Operator, evaluate
+from ..replica import Replica
+from ..replica.batch import Batch
+
+
+@dataclass(frozen=True)
+class Reached:
+    """A layer at the first use of its weight, before it is rescaled."""
+
+    node: Node
+    inputs: list[NDArray]
+    output: np.ndarray
+    run: Operator
+
+
+@dataclass
+class Rescaled:
+    """What the pass did to one layer."""
+
+    factors: dict[str, float]  # by the name of the parameter
+    std_before: float
+    std: float
+    is_shared: bool = False
+
+
+def rescale(
+    replica: Replica,
+    batch: Batch,
+    decide: Callable[[Reached], dict[str, float]],
+    own_loss: bool = True,
+) -> dict[str, Rescaled]:
+    """Multiply the replica's parameters by the factors that `decide` gives for each layer."""
+    done: dict[str, Rescaled] = {}
+
+    def visit(node: Node, inputs: list[NDArray], run: Operator) -> list[NDArray]:
+        outputs, name = run(inputs), node.weight
+        if name in done:
+            done[name].is_shared = True
+        elif name:
+            before = as_numpy(outputs[0]).astype(np.float64)
+            factors = decide(Reached(node, inputs, before, run))
+            if name in factors and node.product:
+                factors.update(dict.fromkeys(node.product.parts, factors[name]))
+            if factors:
+                for param, factor in factors.items():
+                    with mx.autograd.pause():
+                        classic(replica.weights[param]).__imul__(factor)
+                outputs = run(_with_present_weights(node, inputs, replica))
+            after = as_numpy(outputs[0]).std(dtype=np.float64)
+            done[name] = Rescaled(factors, float(before.std()), float(after))
+        return outputs
+
+    replica.run(batch, visit, own_loss)
+    return done
+
+
+def _with_present_weights(node: Node, inputs: list[NDArray], replica: Replica) -> list[NDArray]:
+    """An input may have been computed from a weight, by a cast or a mask."""
+    return [
+        array if source.carries_data else evaluate([(source, port)], {}, replica.weights)[0]
+        for array, source, port in zip(inputs, node.inputs, node.ports)
+    ]
+
+
+def scale_of(node: Node) -> str | None:
+    """The parameter that a layer's output is proportional to."""
+    return node.product.scale if node.product else node.weight
+
+
+def unit_variance(reached: Reached, kept: Collection[str]) -> tuple[str, dict[str, float]]:
+    """The factor s such that s * product + bias has variance 1, or why there is none.
+
+    This is LSUV (Mishkin and Matas 2016), solved and not iterated.
+    """
+    node, output, product = reached.node, reached.output, reached.output
+    weight, biases = scale_of(node) or "", [node.bias] if node.bias else []
+    if not np.isfinite(output).all():
+        return "not finite", {}
+    if not weight:
+        return "normalized: its output ignores the scale of its weight", {}
+    if biases and as_numpy(reached.inputs[-1]).any():
+        unbiased = reached.run([*reached.inputs[:-1], classic(reached.inputs[-1]).zeros_like()])
+        product = as_numpy(unbiased[0]).astype(np.float64)
+    bias = output - product
+    if not product.var():
+        return "dead: its output ignores its weight or its input", {}
+    if bias.var() >= 0.9:
+        scaled = [weight, *(name for name in biases if name not in kept)]
+        return "calibrated, with its bias", dict.fromkeys(scaled, float(1 / output.std()))
+    covariance = np.mean((product - product.mean()) * bias)
+    root = math.sqrt(covariance**2 + product.var() * (1 - bias.var()))
+    return "calibrated", {weight: float((root - covariance) / product.var())}

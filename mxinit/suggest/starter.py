@@ -1,0 +1,46 @@
+"""A replica with what `suggest` and `compare` need to know in order to start it afresh."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import mxnet as mx
+from mxnet.ndarray import NDArray
+
+from ..replica import Replica
+from ..replica.batch import Batch
+from ..schemes.initialize import draw
+from ..schemes.resolver import Resolver
+from ..training.objective import Loss, returns_its_loss
+from .keeping import kept_parameters
+
+
+class Starter:
+    """`replica` has to improvise. Its graph is captured here, once."""
+
+    def __init__(self, replica: Replica, batch: Batch, loss: Loss | None, keep: Any) -> None:
+        batch.require_finite()
+        self.replica, self.batch, self.loss = replica, batch, loss
+        self.graph = replica.run(batch, own_loss=loss is None).graph
+        self.params = replica.describe(batch)[0]
+        self.is_own_loss = loss is None and returns_its_loss(self.graph)
+        self.kept = kept_parameters(replica, batch, self.params, keep)
+        self.held = replica.model.values()
+        self._constants = {  # no initializer can give one that was not loaded
+            name: array
+            for name, array in replica.weights.items()
+            if self.params[name].role == "constant"
+        }
+
+    def values(self, init: mx.init.Initializer, seed: int) -> dict[str, NDArray]:
+        """The parameters as `initialize(model, init, seed=seed, force=True)` would leave them."""
+        sized = {name: param for name, param in self.params.items() if param.known}
+        resolver = Resolver(init, sized, self.replica.model.default_scale)
+        mx.random.seed(seed)
+        values = {**self._constants, **self.held}
+        return {**values, **draw(resolver, values, seed, force=True)}
+
+    def start(self, values: dict[str, NDArray]) -> None:
+        """Give the replica new arrays with these values."""
+        self.replica.weights = {}
+        self.replica.load(values)
