@@ -115,6 +115,7 @@ def plugin():
         ("Xavier, 200 layers of 16×16", ("mxinit.Xavier()",), stock, "stock"),
         ("Kaiming, the same", kaiming, stock, "stock Xavier"),
         ("… among 3 million live objects", (*kaiming, heap), kaiming, "without them"),
+        ("Stock Xavier, among them", (*stock, heap), stock, "without them"),
         ("Stock Xavier, with mxinit imported", (*stock, "mxinit"), stock, "without it"),
     ):
         rounds = [[small_layers(*ours), small_layers(*baseline)] for _ in range(5)]

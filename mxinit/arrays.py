@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import threading
 from collections.abc import Callable
 from functools import cache
@@ -21,6 +22,7 @@ Form = tuple[tuple[int, ...], np.dtype, mx.Context]
 
 _KEY_DRAW = {"low": 0, "high": 2**62, "shape": 1, "dtype": "int64"}
 _per_thread = threading.local()
+_give_way = getattr(os, "sched_yield", lambda: None)
 
 
 def to_mxnet(values: np.ndarray, ctx: mx.Context | None = None) -> NDArray:
@@ -68,11 +70,11 @@ def stored_as(array: NDArray, stype: str) -> NDArray:
     return mx.nd.sparse.row_sparse_array((values, rows), array.shape, array.ctx, array.dtype)
 
 
-def as_numpy(array: NDArray | np.ndarray) -> np.ndarray:
+def as_numpy(array: NDArray | np.ndarray, form: Form | None = None) -> np.ndarray:
     """The values of `array`, for reading at once; dense host memory is not copied."""
     if isinstance(array, np.ndarray):
         return array
-    form = form_of(array)
+    form = form or form_of(array)
     is_sparse = isinstance(array, BaseSparseNDArray)
     if is_sparse or form[2].device_type == "gpu" or 0 in form[0]:
         return array.asnumpy()
@@ -163,13 +165,16 @@ def request_key() -> Callable[[], bytes]:
             *(ctypes.pointer(ctypes.c_int(1)), ctypes.pointer(outputs), len(_KEY_DRAW)),
             *(c_str_array(list(_KEY_DRAW)), c_str_array(list(map(str, _KEY_DRAW.values())))),
         )
-    drawn = _per_thread.key
+        _per_thread.view = as_numpy(_per_thread.key)
+    drawn, view = _per_thread.key, _per_thread.view
+    view[0] = -1
     check_call(_LIB.MXImperativeInvoke(*_per_thread.call))
 
     def read() -> bytes:
-        key = ctypes.create_string_buffer(8)
-        check_call(_LIB.MXNDArraySyncCopyToCPU(drawn.handle, key, ctypes.c_size_t(1)))
-        return key.raw
+        # Going to sleep and being woken would take longer than a small fill.
+        if not any(view[0] >= 0 or _give_way() for _ in range(200)):
+            drawn.wait_to_read()
+        return view.tobytes()
 
     return read
 

@@ -12,7 +12,7 @@ import numpy as np
 from mxnet import gluon
 from mxnet.ndarray import NDArray
 
-from ..arrays import classic, in_this_mode, stored_as
+from ..arrays import as_numpy, classic, in_this_mode, stored_as
 from ..errors import MxinitError
 from ..graph.nodes import Node
 from ..graph.symbols import input_count
@@ -194,9 +194,10 @@ def update_count(param: gluon.Parameter) -> int:
     return max((count.get(trainer._param2idx[param.name], 0) for count in counts), default=0)
 
 
-def note_drawn(param: gluon.Parameter) -> None:
-    """Note that an initializer has just drawn the parameter's values."""
-    vars(param)[NOTE] = note_of(param._data[0], update_count(param))
+def drawn_note(param: gluon.Parameter) -> Note:
+    """The note for values that an initializer has just drawn."""
+    form = param.shape, np.dtype(param.dtype), param._ctx_list[0]
+    return note_of(as_numpy(param._data[0], form), update_count(param))
 
 
 def is_drawn(param: gluon.Parameter) -> bool:

@@ -27,7 +27,7 @@ class Origin(enum.Enum):
     GIVEN = enum.auto()
 
 
-def note_of(array: NDArray, updates: int) -> Note:
+def note_of(array: NDArray | np.ndarray, updates: int) -> Note:
     """The note for values that have just been drawn."""
     return _checksum(array), updates
 
@@ -41,10 +41,10 @@ def origin_of(array: NDArray, note: Note, updates: int) -> Origin:
 
 def carries_weights(init: Any) -> bool:
     """Whether an initializer only hands over a matrix, as a Constant of word vectors does."""
-    return np.ndim(getattr(init, "value", 0)) > 1
+    return hasattr(init, "value") and np.ndim(init.value) > 1
 
 
-def _checksum(array: NDArray) -> int:
+def _checksum(array: NDArray | np.ndarray) -> int:
     raw = as_numpy(array).reshape(-1).view(np.uint8)
     cut = len(raw) - len(raw) % 8192
     # Adding up the bulk is as fast as reading it, which a CRC is not.

@@ -81,12 +81,15 @@ def _fill(assignment: Assignment, array: NDArray, filler: Filler) -> None:
     param, init, through = assignment.param, assignment.init, assignment.through or assignment.init
     assert init is not None and through is not None
 
+    is_ours = type(init).__module__.startswith("mxinit.")
+
     def write(target: NDArray) -> None:
         drawn = seed is None and init.random
         read_key = request_key() if drawn else lambda: subkey(str(seed).encode(), param.path)
-        is_new = filler.is_new and type(init).__module__.startswith("mxinit.")
         with located(assignment.origin):
-            fill_in_place(target, lambda out: init.fill(out, param, read_key()), is_new)
+            fill_in_place(
+                target, lambda out: init.fill(out, param, read_key()), filler.is_new and is_ours
+            )
 
     def dispatch(target: NDArray) -> None:
         if assignment.method != "_init_weight":
@@ -96,6 +99,12 @@ def _fill(assignment: Assignment, array: NDArray, filler: Filler) -> None:
         else:
             init._init_weight(desc, target)
 
+    if (
+        is_ours
+        and type(through).__module__.startswith("mxinit.")
+        and assignment.method == "_init_weight"
+    ):
+        return write(array)  # there is no override to pass through
     desc = Resolved(param.name, {}, entry)
     desc.on_call, desc.on_init_weight = dispatch, write
     if not is_seedable(init):

@@ -15,13 +15,16 @@ from functools import cache, wraps
 from typing import Any
 
 import mxnet as mx
+import numpy as np
 from mxnet import gluon
+from mxnet.gluon.utils import shape_is_known
 
+from ..arrays import allocate, in_this_mode
 from ..initializers.base import Initializer
 from ..model import GluonModel, ModuleModel
 from ..model import gluon as storage
 from ..model.gluon import NOTE, SITE
-from ..model.origins import carries_weights
+from ..model.origins import carries_weights, note_of
 from .sites import GluonSite, ModuleSite, Visit, live_blocks, present
 
 Stock = Callable[..., Any]
@@ -81,7 +84,7 @@ def _cast(stock: Stock, param: gluon.Parameter, dtype: Any) -> None:
     was_drawn = storage.is_drawn(param)
     stock(param, dtype)
     if was_drawn:
-        storage.note_drawn(param)
+        vars(param)[NOTE] = storage.drawn_note(param)
 
 
 class _GluonVisit(Visit):
@@ -91,7 +94,7 @@ class _GluonVisit(Visit):
 
     def __enter__(self) -> _GluonVisit:
         self.before: dict[gluon.Parameter, dict[str, Any]] = {}
-        self.filled: list[gluon.Parameter] = []
+        self.filled: dict[gluon.Parameter, Any] = {}  # with the note, if it has been taken
         self._outer, present.visit = present.visit, self
         return self
 
@@ -102,14 +105,17 @@ class _GluonVisit(Visit):
                 vars(param).clear()
                 vars(param).update(attributes)
             return
-        for param in self.filled:  # only now, so that the engine has had time to fill them
+        for (
+            param,
+            note,
+        ) in self.filled.items():  # only now, so that the engine has had time to fill them
             if param.name in self.rewritten:
                 storage.reset_optimizer([param])
                 storage.release_from_kvstore(param)
             if param.name in self.given:
                 vars(param)[NOTE] = None
             elif param.name not in self.kept:
-                storage.note_drawn(param)
+                vars(param)[NOTE] = note or storage.drawn_note(param)
 
 
 def _initialize_all(stock: Stock, params: gluon.ParameterDict, *args: Any, **kwargs: Any) -> None:
@@ -170,14 +176,36 @@ def _fill(stock: Stock, param: gluon.Parameter) -> None:
         with _GluonVisit(site) as visit:
             visit.before[param] = dict(vars(param))
             return _fill(stock, param)
-    init, _, visit.default, values = param._deferred_init
-    visit.names = (param.name,)
+    init, contexts, visit.default, values = param._deferred_init
+    visit.names, note = (param.name,), None
     vars(param).pop(SITE, None)
+    if values is None and type(visit.default).__module__.startswith("mxinit.") and _is_plain(param):
+        # Ours write every value, so the zeros that Gluon would wait for are of no use.
+        array = in_this_mode(allocate((param.shape, np.dtype(param.dtype), mx.cpu())))
+        param._deferred_init = ()
+        with mx.autograd.pause():
+            visit.default(mx.init.InitDesc(param.name, {"__init__": init}), array)
+        param._deferred_init = init, contexts, visit.default, _Filled(array)
+        note = None if param._trainer or visit.site.waiting else note_of(array, 0)
     stock(param)
-    visit.filled.append(param)
+    visit.filled[param] = note
     if values is not None or carries_weights(init):
         visit.given.add(param.name)
     return None
+
+
+class _Filled:
+    """Values for Gluon to copy to each context. For the host, the array itself will do."""
+
+    def __init__(self, array: Any) -> None:
+        self._array = array
+
+    def copyto(self, ctx: mx.Context) -> Any:
+        return self._array if ctx == mx.cpu() else self._array.copyto(ctx)
+
+
+def _is_plain(param: gluon.Parameter) -> bool:
+    return param._stype == "default" and param.dtype is not None and shape_is_known(param.shape)
 
 
 @cache

@@ -7,10 +7,9 @@ from dataclasses import replace
 from typing import Any
 
 import mxnet as mx
-import numpy as np
 from mxnet.ndarray import NDArray
 
-from ..arrays import as_numpy, classic, set_all
+from ..arrays import as_numpy, classic, form_of, set_all
 from ..errors import MxinitError
 from ..initializers.base import Initializer
 from ..initializers.config import as_initializer, as_stock_does
@@ -95,7 +94,7 @@ class _Call:
             own = None
         own = self._scheme if self._is_own and own else own or known.own_init
         role = "weight" if own and known.role == "input" else known.role
-        shape, dtype = self._array.shape, np.dtype(self._array.dtype)
+        shape, dtype, _ = form_of(self._array)
         if (shape, dtype, role) == (known.shape, known.dtype, known.role) and own is known.own_init:
             return known
         return replace(known, shape=shape, dtype=dtype, role=role, own_init=own)

@@ -16,7 +16,7 @@ from mxnet.ndarray import NDArray
 from ..arrays import classic
 from ..errors import MxinitError
 from ..model import GluonModel, ModuleModel
-from ..model.gluon import NOTE, blocks_in, declare, note_drawn, values_of
+from ..model.gluon import NOTE, blocks_in, declare, drawn_note, values_of
 from ..model.stock_layers import stock_layers
 from ..param import Param, role_from_name
 from ..replica import describe
@@ -169,7 +169,7 @@ class GluonSite(Site):
         """On each context."""
         for array in self._parameter(name)._data:
             classic(values).copyto(classic(array))
-        note_drawn(self._parameter(name))
+        vars(self._parameter(name))[NOTE] = drawn_note(self._parameter(name))
 
 
 class ModuleSite(Site):
