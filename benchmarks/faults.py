@@ -11,6 +11,7 @@ from mxnet.gluon import nn
 
 from benchmarks.workloads.nets import chain
 from benchmarks.workloads.workload import (
+    BATCH,
     OPTIMIZERS,
     Workload,
     binary_entropy,
@@ -30,10 +31,16 @@ class Patient:
     loss: Any
     rate: float
 
-    def diagnosis(self):
+    def diagnosis(self, batches=None):
         settings = {"learning_rate": self.rate, **OPTIMIZERS[self.work.optimizer]}
         task = {"label": self.label, "loss": self.loss}
         optimizer = mx.optimizer.create(self.work.optimizer, **settings)
+        if self.work.family == "Module":
+            optimizer.rescale_grad = 1 / (len(self.data[0]) if batches is None else BATCH)
+        else:
+            self.model.hybridize(static_alloc=True)
+        if batches is not None:
+            return mxinit.diagnose(self.model, batches=batches, loss=self.loss, optimizer=optimizer)
         return mxinit.diagnose(self.model, *self.data, **task, optimizer=optimizer)
 
     def blocks(self, *kinds):

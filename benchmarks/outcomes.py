@@ -15,7 +15,7 @@ import mxinit
 import numpy as np
 from tqdm import tqdm
 
-from benchmarks.workloads import FOR_DIAGNOSE_ONLY, SET_ASIDE, WORKLOADS
+from benchmarks.workloads import SET_ASIDE, WORKLOADS
 
 FOLDER = Path("results/outcomes")
 STEPS = 300
@@ -76,17 +76,16 @@ def share(name, loss, best):
     return max((constant - loss) / (constant - best), 0)
 
 
-def chosen_workloads(description, set_aside=SET_ASIDE, left_out=FOR_DIAGNOSE_ONLY):
+def chosen_workloads(description):
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("names", nargs="*", help='parts of names, "tuning" or "aside"')
     wanted = parser.parse_args().names
     return [
         name
         for name, work in WORKLOADS.items()
-        if work.family not in left_out
         if not wanted
         or any(part in name for part in wanted)
-        or ("aside" if work.family in set_aside else "tuning") in wanted
+        or ("aside" if work.family in SET_ASIDE else "tuning") in wanted
     ]
 
 
@@ -98,8 +97,8 @@ def on_each_core(work, items):
         return list(tqdm(pool.imap(work, items), total=len(items), mininterval=20))
 
 
-def groups(names, set_aside=SET_ASIDE):
+def groups(names):
     """The names of the tuning workloads and of those set aside, where there are any."""
-    aside = [name for name in names if WORKLOADS[name].family in set_aside]
+    aside = [name for name in names if WORKLOADS[name].family in SET_ASIDE]
     found = {"tuning": [name for name in names if name not in aside], "set aside": aside}
     return {label: group for label, group in found.items() if group}

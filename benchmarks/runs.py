@@ -14,8 +14,8 @@ import mxnet as mx
 import numpy as np
 
 from benchmarks import outcomes
-from benchmarks.verdicts import NO_RATE, TRAINS_WELL
-from benchmarks.workloads import SET_ASIDE_FROM_ALL, WORKLOADS
+from benchmarks.verdicts import DOES_NOT_LEARN, GOOD
+from benchmarks.workloads import WORKLOADS
 from benchmarks.workloads.workload import USUAL_RATES
 
 RUNS = {f"{factor:g} times the rate": factor for factor in (0.001, 1, 10, 300)}
@@ -47,16 +47,16 @@ def judge(name):
     best = min(loss for loss, _ in runs.values())
     shares = {label: outcomes.share(name, loss, best) for label, (loss, _) in runs.items()}
     return [
-        (label, share >= TRAINS_WELL, runs[label][1].diagnose().findings)
+        (label, share >= GOOD, runs[label][1].diagnose().findings)
         for label, share in shares.items()
-        if best < work.constant_loss() and not NO_RATE <= share < TRAINS_WELL
+        if best < work.constant_loss() and not DOES_NOT_LEARN <= share < GOOD
     ]
 
 
 def main():
-    names = outcomes.chosen_workloads(__doc__, SET_ASIDE_FROM_ALL, left_out=())
+    names = outcomes.chosen_workloads(__doc__)
     results = dict(zip(names, outcomes.on_each_core(judge, names)))
-    for title, group in outcomes.groups(names, SET_ASIDE_FROM_ALL).items():
+    for title, group in outcomes.groups(names).items():
         verdicts = {}
         print(f"\n{title}")
         for name in group:

@@ -11,7 +11,7 @@ from tests.helpers import ROOT
 LEVELS = [
     *("__main__", "cli", "experiments", "plot", "watch", "compare", "diagnosis", "suggest"),
     *("recording", "training", "schemes", "replica", "model", "graph", "initializers", "mlp"),
-    *("sampling", "arrays", "param", "worker", "threads", "tables", "files", "errors"),
+    *("sampling", "arrays", "param", "worker", "threads", "progress", "tables", "files", "errors"),
     *("_compat", "__version__"),
 ]
 # MXNet calls an initializer, which hands the call to the schemes that are built on it.

@@ -71,6 +71,10 @@ class Workload:
             for rows in order[: len(order) // size * size].reshape(-1, size):
                 yield self._batch(inputs[rows], labels[rows])
 
+    def epoch(self):
+        """Each training sample once, as a DataLoader gives them."""
+        return list(itertools.islice(self.batches(), len(self.split()[0][0]) // BATCH))
+
     def _batch(self, inputs, labels):
         inputs, labels = mx.nd.array(inputs), mx.nd.array(labels)
         returns_its_loss = self.loss is None and self.family != "Module"

@@ -8,8 +8,9 @@ from dataclasses import replace
 
 import mxnet as mx
 
-from ..diagnosis.diagnose import NEEDS_A_LOSS, NEEDS_A_TRIAL, NEEDS_AN_OPTIMIZER, diagnose
+from ..diagnosis.diagnose import diagnose
 from ..diagnosis.findings import OF_THE_START, Diagnosis
+from ..diagnosis.verdict import NEEDS_A_LOSS, NEEDS_AN_OPTIMIZER
 from ..errors import MxinitError
 from ..initializers.config import load
 from ..model import open_model
@@ -78,8 +79,7 @@ def _diagnosis(job: Job) -> Diagnosis:
     found = diagnose(job.net, *job.data, label=job.label, loss=job.loss)
     hints = {
         NEEDS_A_LOSS: NEEDS_A_LOSS.replace("label= and loss=", "--label and --loss"),
-        NEEDS_AN_OPTIMIZER: "the learning rate: run mxinit compare.",
-        NEEDS_A_TRIAL: NEEDS_A_TRIAL.replace("pass optimizer=", "run mxinit compare"),
+        NEEDS_AN_OPTIMIZER: "the learning rate, and whether the net learns: run mxinit compare.",
     }
     return replace(found, skipped=tuple(hints.get(check, check) for check in found.skipped))
 

@@ -11,7 +11,8 @@ from mxnet import gluon
 
 from ..errors import MxinitError
 from ..model import open_model
-from .losses import LOSSES, loss_named, loss_of
+from ..training.loss_layers import LossLayer
+from .losses import LOSSES, loss_named
 from .reading import exported_params, load_batch, load_model, load_params, random_batch
 
 
@@ -44,7 +45,7 @@ def read_job(args: Namespace) -> Job:
 
     label, loss = None, args.loss and loss_named(args.loss)
     if args.label:
-        label, loss = load_batch(args.label, None), loss or (loss_layer and loss_of(loss_layer))
+        label, loss = load_batch(args.label, None), loss or (loss_layer and LossLayer(loss_layer))
         if len(label) != len(data[0]):
             raise MxinitError(
                 f"{args.label} has {len(label)} labels, but the data has {len(data[0])} samples"

@@ -49,10 +49,16 @@ def candidates(
     def keeping(init: mx.init.Initializer) -> mx.init.Initializer:
         return Scheme(rules, init) if rules else init
 
-    if keeps_everything(starter.params, starter.kept):
-        return {AS_IT_IS: partial(Scheme, default=Keep())}
+    has_values = all(name in starter.held for name in starter.replica.weights)
+    own = (
+        {AS_IT_IS: partial(Scheme, default=Keep())}
+        if has_values and not own_start(inits or {})
+        else {}
+    )
     if inits:
-        return {name: partial(keeping, init) for name, init in inits.items()}
+        return {**{name: partial(keeping, init) for name, init in inits.items()}, **own}
+    if own and keeps_everything(starter.params, starter.kept):
+        return {**own}
     # The fan-based ones cannot fill a vector, such as a class token, that has no role.
     vectors = {
         name: Choice(Normal(0.02), "")
@@ -66,9 +72,14 @@ def candidates(
         "Kaiming": partial(keeping, Kaiming()),
         "LSUV": partial(_lsuv, starter, rules, seed),
     }
-    if all(name in starter.held for name in starter.replica.weights):
-        found[AS_IT_IS] = partial(Scheme, default=Keep())
-    return found
+    return {**found, **own}
+
+
+def own_start(inits: Mapping[str, Any]) -> str | None:
+    """The name of the candidate that leaves the weights as they are."""
+    return next(
+        (n for n, init in inits.items() if Keep() in (init, getattr(init, "default", None))), None
+    )
 
 
 def _lsuv(starter: Starter, rules: list[Rule], seed: int) -> Scheme:
@@ -91,6 +102,6 @@ def _lsuv(starter: Starter, rules: list[Rule], seed: int) -> Scheme:
             else {}
         )
 
-    starter.start(starter.values(scheme({}), seed))
+    starter.replica.restart(starter.values(scheme({}), seed))
     done = rescale(starter.replica, starter.batch, decide, starter.loss is None)
     return scheme({name: layer.factors.get(name, 1) for name, layer in done.items()})

@@ -23,6 +23,7 @@ class Candidate:
     diverges_from: float | None = None  # the lowest higher rate at which it was seen to diverge
     curves: dict[float, tuple[float, ...]] = field(default_factory=dict, repr=False)  # by rate
     error: str | None = None  # why it could not be trained
+    unseen_loss: float | None = None  # on samples that it had not trained on; it ranks the rows
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -63,24 +64,35 @@ class Comparison(Table):
         return {"best": self.best.name, "rows": rows, **summary, "diagnosis": diagnosis}
 
     def _columns(self) -> Sequence[str]:
-        return ("start", "best rate", "loss", "after steps", "diverges from")
+        return (
+            "start",
+            "best rate",
+            "unseen loss",
+            "training loss",
+            "after steps",
+            "diverges from",
+        )
 
     def _cells(self) -> Sequence[Sequence[Any]]:
         return [
-            [row.name, row.rate, row.loss, row.steps, row.diverges_from]
-            if row.rate
-            else [row.name, None, "failed" if row.error else "diverged", None, row.diverges_from]
+            [row.name, row.rate, row.unseen_loss, row.loss, row.steps, row.diverges_from]
+            if row.steps
+            else [
+                row.name,
+                None,
+                "failed" if row.error else "diverged",
+                None,
+                None,
+                row.diverges_from,
+            ]
             for row in self.rows
         ]
 
     def _notes(self) -> Sequence[str]:
         failures = [f"{row.name} failed: {row.error}" for row in self.rows if row.error]
         if self.learns:
-            return [
-                f"Best: {self.best.name}, at a rate of {self.best.rate:g}.",
-                *self.notes,
-                *failures,
-            ]
+            rate = f", at a rate of {self.best.rate:g}" if self.best.rate else ""
+            return [f"Best: {self.best.name}{rate}.", *self.notes, *failures]
         findings = self.diagnosis.findings if self.diagnosis else ()
         return [
             "Nothing learns: no start, at any rate that was tried, does better than a constant.",

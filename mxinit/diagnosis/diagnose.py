@@ -2,131 +2,90 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from ..model import Model
-from ..recording.record import Recording
-from ..replica import Replica, open_ready, replicate
-from ..replica.batch import Batch
-from ..training.objective import Loss, hybridized
-from ..training.trials import mean_loss
-from ..worker import in_worker
-from .batch_trials import as_optimizer
-from .by_training import by_training
-from .findings import ERROR, OF_THE_START, Diagnosis, Finding, ranked
-from .labels import Task, bad_label, high_loss, limited_output
-from .signal import along_main_paths
-from .trainer import left_out, stale_trainer
-from .units import one_feature
-from .values import blank_data, non_finite, unscaled_input
-from .wiring import mixed_samples, no_gradient, recurs_across_samples
+from mxnet import gluon
 
-NEEDS_A_LOSS = "the labels, the starting loss and the last activation: pass label= and loss=."
-NEEDS_AN_OPTIMIZER = "the learning rate: pass optimizer=, and a loss."
-NEEDS_A_TRIAL = "whether your optimizer gets past this start, as Adam may: pass optimizer=."
-_BEFORE_NAN = ("exploding_signal", "unscaled_input", "bad_label")
+from ..errors import integer
+from ..model import GluonModel, Model, open_model
+from ..recording.trace import Trace
+from ..replica import Replica, open_ready
+from ..training.feed import Item, one_or_many, read_items
+from ..training.objective import Loss
+from ..training.optimizer import Stepping
+from ..training.task import Task
+from ..worker import in_worker
+from .checks.labels import bad_label
+from .examination import Examination
+from .findings import ERROR, WARNING, Diagnosis, Finding, ranked
+from .verdict import with_trials, without_trials
 
 
 def diagnose(
-    model: Any, *data: Any, label: Any = None, loss: Loss | None = None, optimizer: Any = None
+    model: Any,
+    *data: Any,
+    label: Any = None,
+    loss: Loss | None = None,
+    optimizer: Any = None,
+    batches: Any = None,
+    steps: int = 200,
 ) -> Diagnosis:
-    """Examine a replica of `model` on one batch, and name what would keep it from learning.
+    """Examine a replica of `model`, and name what would keep it from learning.
 
-    With `label` and `loss`, those are checked too. With `optimizer`, a Trainer or an
-    `mx.optimizer.Optimizer`, a copy of it takes up to 100 steps. They check the rate, and decide
-    whether a doubtful start is an error.
+    With `label` and `loss`, those are checked too. `batches` stands in for `data` and `label`. With
+    `optimizer`, a name, an Optimizer or a Trainer, copies train for `steps`. They check the rate,
+    and decide whether a doubtful start is an error.
     """
-    stepper, fixed = as_optimizer(optimizer), left_out(model, optimizer)
-    result = examine_model(open_ready(model, data), data, label, loss, stepper, fixed=fixed)
-    result.found += filter(None, [stale_trainer(model, optimizer, fixed, result.trace)])
-    return result.diagnosis()
+    one_or_many(data, label, batches)
+    target, steps = open_model(model), integer("steps", steps, least=1)
+    stepping = None if optimizer is None else Stepping(target, optimizer)
+    items: list[Item] = [(data, label)]
+    if batches is not None:
+        items = read_items(target, batches, loss is not None, steps if stepping else 1)
+    result = _diagnose(open_ready(model, items[0][0]), items, loss, stepping, steps)
+    stale = _stale_trainer(target, optimizer, result.trace)
+    return (
+        replace(result, findings=ranked([stale, *result.findings], result.trace))
+        if stale
+        else result
+    )
 
 
 @in_worker
-def examine_model(
-    model: Model, data: Sequence[Any], label: Any, *task: Any, fixed: Collection[str] = ()
-) -> Examination:
-    """All the checks, on a replica of `model` in which the `fixed` parameters do not learn."""
-    with replicate(model) as replica:
-        for name in fixed:
+def _diagnose(
+    model: Model, items: list[Item], loss: Loss | None, stepping: Stepping | None, steps: int
+) -> Diagnosis:
+    with Replica(model) as replica:
+        for name in replica.declared.keys() - stepping.indices if stepping else ():
             replica.declared[name] = replace(replica.declared[name], trainable=False)
-        return Examination(replica, replica.batch(data, label), *task)
+        batches = [replica.batch(*items.pop(0)) for _ in range(len(items))]
+        exam = Examination(replica, batches[0], loss)
+        if not stepping or exam.trace.loss is None:
+            return without_trials(exam)
+        return with_trials(exam, Task(replica, loss, batches, stepping, steps), steps)
 
 
 @in_worker
 def label_fault(model: Model, data: Sequence[Any], label: Any, loss: Loss) -> Finding | None:
     """The check of the labels alone, for a model that need not be initialized."""
-    with replicate(model, improvise=True) as replica:
-        batch = replica.batch(data, label)
-        seen = Recording(replica, batch, loss)
-        return bad_label(Task(replica, batch, loss, seen)) if seen.has_heads else None
+    with Replica(model, improvise=True) as replica:
+        return bad_label(Examination(replica, replica.batch(data, label), loss))
 
 
-class Examination:
-    """The checks of a replica with its present weights. `constant` is a constant output's loss."""
-
-    def __init__(self, replica: Replica, batch: Batch, loss: Loss | None, optimizer: Any) -> None:
-        self._examine(replica, batch, loss, optimizer)
-        replica.reseeds = True  # other weights may let noise through
-
-    def _examine(self, replica: Replica, batch: Batch, loss: Loss | None, optimizer: Any) -> None:
-        seen = Recording(replica, batch, loss)
-        self.trace, self.constant = seen.trace, math.inf
-        found, self.skipped = along_main_paths(self.trace, batch.is_varied)
-        self.found: list[Finding] = found
-        blank, broken = blank_data(self.trace, batch), non_finite(self.trace)
-        if blank:
-            self.found, self.skipped = [blank], ["everything else, as that takes real data."]
-            return
-        has_loss = self.trace.loss is not None
-        if has_loss:  # a second pass, with other noise if there is any
-            replica.reseeds = False
-            replica.reseeds = mean_loss(replica, [batch], loss) != self.trace.loss
-        fast_loss = hybridized(loss)
-        task = Task(replica, batch, fast_loss, seen) if has_loss and seen.has_heads else None
-        self._add(unscaled_input(self.trace, batch), bad_label(task) if task else None)
-        if broken:
-            self.found = [f for f in self.found if f.kind in _BEFORE_NAN]
-            self._add(None if self._has("bad_label") else broken)
-            self.skipped = ["everything else, as some values are not finite."]
-            return
-        if task and task.tail.has_one_label:
-            self.skipped.append("the starting loss and the last activation: all labels are equal.")
-        elif task:
-            self._add(limited_output(task), high_loss(task))
-            self.constant = task.constant[1]
-        elif not has_loss:
-            self.skipped.append(NEEDS_A_LOSS)
-        looked_at = replica, batch, loss is None, seen
-        self._add(one_feature(*looked_at))
-        self._add(mixed_samples(*looked_at) or recurs_across_samples(*looked_at))
-        self._add(no_gradient(replica, batch, loss, seen))
-        if not optimizer or not has_loss:
-            self.skipped.append(NEEDS_AN_OPTIMIZER)
-            if any(finding.kind in OF_THE_START for finding in self.diagnosis().findings):
-                self.skipped.append(NEEDS_A_TRIAL)
-        elif self._has("bad_label", "limited_output", "no_gradient"):
-            self.skipped.append("the learning rate, as no rate mends the finding above.")
-        elif task and self._has_only("high_loss") and task.lacks_a_bias:
-            self.skipped.append("the learning rate, as no short trial gets as far as the labels.")
-        else:
-            task = task if self.constant < math.inf else None
-            job = replica, batch, fast_loss, optimizer
-            self.found, skipped = by_training(self.found, self.trace, task, *job)
-            self.skipped += skipped
-
-    def _add(self, *findings: Finding | None) -> None:
-        self.found += filter(None, findings)
-
-    def _has(self, *kinds: str) -> bool:
-        return any(f.kind in kinds and f.severity == ERROR for f in self.diagnosis().findings)
-
-    def _has_only(self, kind: str) -> bool:
-        return [finding.kind for finding in self.found] == [kind]
-
-    def diagnosis(self) -> Diagnosis:
-        """The findings, causes first."""
-        return Diagnosis(ranked(self.found, self.trace), tuple(self.skipped), self.trace)
+def _stale_trainer(model: Model, trainer: Any, trace: Trace) -> Finding | None:
+    """A Trainer that lacks all the parameters, or a last layer. A backbone may be left out."""
+    if not (isinstance(trainer, gluon.Trainer) and isinstance(model, GluonModel)):
+        return None
+    own = {param for param in model.parameters.values() if param.grad_req != "null"}
+    advice = "Make a new Trainer from net.collect_params() after each change to the net."
+    if own and own.isdisjoint(trainer._params):
+        message = f"The Trainer holds none of this net's trainable parameters. {advice}"
+        return Finding("no_gradient", ERROR, trace.layers[0].name, len(own), message)
+    missing = {param.name for param in own if param._trainer is None}
+    for param in trace.params:
+        if param.name in missing and param.layer and trace[param.layer].is_head:
+            message = f"No Trainer holds {param.path}, so it will never learn. {advice}"
+            return Finding("no_gradient", WARNING, param.layer, len(missing), message)
+    return None

@@ -11,25 +11,28 @@ from ..tables import Table, plain
 
 ERROR, WARNING = "error", "warning"
 
-#: The findings that a better start can mend.
+#: The findings about the layers that a better start can mend.
 OF_THE_START = (
     *("duplicate_units", "dead_units", "saturated", "exploding_signal", "collapsed"),
     *("vanishing_signal", "exploding_gradient", "vanishing_gradient"),
 )
 SIGNAL_LOST = ("duplicate_units", "dead_units", "saturated", "collapsed", "vanishing_signal")
+#: Those that only training can grade.
+DOUBTS = (*OF_THE_START, "high_loss")
 # Causes come before what may follow from them.
 _TIERS = (
     ("bad_label", "limited_output", "mixed_samples"),
+    ("piled_gradient", "fixed_statistics", "ordered_batches"),
     ("unscaled_input",),
     ("rate_too_high",),
     OF_THE_START[:6],
     ("non_finite", "no_gradient"),
     (*OF_THE_START[6:], "high_loss"),
-    ("rate_too_low", "no_learning"),
+    ("rate_too_low", "no_learning", "prediction_differs"),
 )
 # These are symptoms only of the kinds given. Without one of those, they are a cause themselves.
 _SYMPTOMS_OF = {
-    "non_finite": ("exploding_signal", "rate_too_high"),
+    "non_finite": ("exploding_signal", "rate_too_high", "piled_gradient", "fixed_statistics"),
     "no_gradient": (),
     "rate_too_low": ("vanishing_signal", "vanishing_gradient"),
 }
@@ -39,7 +42,8 @@ _EXPLAINED_BY = {
     "vanishing_gradient": ("dead_units", "no_gradient", "limited_output"),
     "exploding_gradient": ("dead_units",),
     "high_loss": ("exploding_signal", "bad_label", "non_finite"),
-    "rate_too_high": ("bad_label", "limited_output"),
+    "non_finite": ("bad_label",),
+    "rate_too_high": ("bad_label", "limited_output", "piled_gradient", "ordered_batches"),
     "rate_too_low": ("bad_label", "limited_output", "no_gradient"),
 }
 
@@ -57,6 +61,7 @@ class Finding:
     value: float
     message: str
     step: int | None = None
+    source: str | None = None  # of `non_finite`: "data", "layer" or "loss"
 
 
 @dataclass(frozen=True, repr=False)
@@ -66,6 +71,7 @@ class Diagnosis(Table):
     findings: tuple[Finding, ...]
     skipped: tuple[str, ...]
     trace: Trace
+    summary: str = ""  # how far the loss fell, if the net was trained
 
     @property
     def ok(self) -> bool:
@@ -74,7 +80,8 @@ class Diagnosis(Table):
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data for JSON. `pandas.DataFrame(diagnosis.to_dict()["findings"])` is the table."""
-        return {"ok": self.ok, "findings": plain(self.findings), "skipped": list(self.skipped)}
+        remarks = {"skipped": list(self.skipped), "summary": self.summary}
+        return {"ok": self.ok, "findings": plain(self.findings), **remarks}
 
     def _columns(self) -> Sequence[str]:
         in_a_run = any(finding.step is not None for finding in self.findings)
@@ -89,7 +96,10 @@ class Diagnosis(Table):
             verdict = "Unlikely to train as it is. Fix the first finding first."
         elif self.findings:
             verdict = "It may train, but slowly or only at a well-chosen rate."
-        return [verdict, *(f"Not checked: {check}" for check in self.skipped)]
+        return [
+            f"{verdict} {self.summary}".strip(),
+            *(f"Not checked: {check}" for check in self.skipped),
+        ]
 
 
 def ranked(found: Iterable[Finding], trace: Trace) -> tuple[Finding, ...]:
@@ -107,6 +117,8 @@ def ranked(found: Iterable[Finding], trace: Trace) -> tuple[Finding, ...]:
             and by_kind.keys().isdisjoint(causes)
         ):
             tier[kind] = 0.5
+    if "non_finite" in by_kind and by_kind["non_finite"].source == "data":
+        tier["non_finite"] = -1
     return tuple(sorted(kept, key=lambda f: (tier[f.kind], f.severity != ERROR)))
 
 

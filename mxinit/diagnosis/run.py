@@ -1,163 +1,243 @@
-"""Judge a training run from its traces, as they come."""
+"""Judge a real training run, from its loss, its updates, and some of its batches."""
 
 from __future__ import annotations
 
+import math
 from collections import deque
-from dataclasses import replace
-from statistics import median
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from statistics import mean, median
+from typing import Any
 
-import numpy as np
-
+from ..model import open_model
 from ..recording.trace import Trace
+from ..replica import Replica
+from ..training.judge import Bar, ConstantOutput
+from ..training.objective import Loss
+from ..worker import in_worker
 from . import thresholds as limit
-from .course import WINDOW, Course
-from .diagnose import NEEDS_A_LOSS, NEEDS_AN_OPTIMIZER, Examination
-from .findings import ERROR, OF_THE_START, SIGNAL_LOST, WARNING, Diagnosis, Finding, ranked
-from .signal import along_main_paths
-from .values import decayed, non_finite
+from .checks import ALL, OF_THE_TRACE, findings_of
+from .examination import Examination
+from .findings import DOUBTS, ERROR, SIGNAL_LOST, WARNING, Diagnosis, Finding, ranked
+from .history import History
+from .verdict import NEEDS_A_LOSS, decayed
+
+_JUDGED_SAMPLES = 6
+
+
+@dataclass
+class Sample:
+    """A batch of the run, and its loss before the step. `weights` replace the present ones."""
+
+    step: int
+    model: Any
+    data: Sequence[Any]
+    label: Any
+    loss: Loss | None
+    value: float | None = None
+    weights: dict[str, Any] | None = None
+
+    @contextmanager
+    def replica(self) -> Iterator[tuple[Replica, Any]]:
+        """A replica of the model, and the batch as that takes it."""
+        with Replica(open_model(self.model)) as replica:
+            replica.originals.update(self.weights or {})
+            yield replica, replica.batch(self.data, self.label)
+
+    @in_worker
+    def examined(self, checks: Any) -> tuple[Trace, list[Finding]]:
+        """Its trace, and what `checks` find."""
+        with self.replica() as (replica, batch):
+            exam = Examination(replica, batch, self.loss)
+            found = ranked(findings_of(exam, checks), exam.trace)
+            return replace(exam.trace, step=self.step), [replace(f, step=self.step) for f in found]
 
 
 class Run:
-    """What it keeps does not grow with the run. `start` examined the first recorded batch."""
+    """What it keeps does not grow with the run. `noticed` has findings that were made elsewhere."""
 
-    def __init__(self, start: Examination, step: int) -> None:
-        self._start, self._first, self._last = start, replace(start.trace, step=step), start.trace
-        self.course, self._count = Course(start.trace.loss or 0, start.constant), 0
-        self._updates: deque[float] = deque(maxlen=WINDOW)
-        self._broken: Finding | None = None
-        self._states: dict[str, Finding] = {}  # of the units, each since it began
-        self._largest_update = 0.0  # since the run was last on course
+    def __init__(self) -> None:
+        self.losses, self.noticed = History(), dict[str, Finding]()
+        self.step = 0  # the latest
+        self.first: Sample | None = None
+        self.samples: deque[Sample] = deque(maxlen=_JUDGED_SAMPLES)
+        self._start: tuple[Trace, list[Finding]] | None = None
+        self._last: Trace | None = None
+        self._states: dict[str, Finding] = {}  # of the layers, each since it began
+        self._updates: deque[tuple[int, float]] = deque(maxlen=500)  # the median of a step's
 
-    def add(self, trace: Trace, use: float | None) -> None:
-        """Take in a recording, and the net's use of its input on that batch."""
-        self._last, self._count = trace, self._count + 1
-        broken = non_finite(trace)
-        if broken:
-            self._broken = self._broken or replace(broken, step=trace.step)
-            return
-        found = {f.kind: f for f in ranked(along_main_paths(trace, True)[0], trace)}
-        self._states = {
-            k: self._states.get(k, replace(f, step=trace.step)) for k, f in found.items()
-        }
-        if trace.loss is not None:
-            self.course.add(trace, trace.loss, use)
-            if self.course.is_on_course and not self._has_stalled():
-                self._largest_update = 0.0
+    def add_sample(self, sample: Sample) -> None:
+        """Keep a batch. The first one keeps the weights too, so that it can be examined later."""
+        if not self.first:
+            weights = {name: x.copy() for name, x in open_model(sample.model).held().items()}
+            self.first = replace(sample, weights=weights)
+        self.samples.append(sample)
 
-    def add_updates(self, trace: Trace) -> None:
-        """Take in the updates that followed a recording."""
-        self._last = trace
-        sizes = [p.update for p in trace.params if p.update and p.std and p.name.endswith("weight")]
-        if sizes:
-            self._updates.append(float(median(sizes)))
-            self._largest_update = np.fmax(self._largest_update, self._updates[-1])
+    def start(self) -> tuple[Trace, list[Finding]]:
+        """The first batch under all the checks."""
+        assert self.first
+        self._start, self.first.weights = self._start or self.first.examined(ALL), None
+        return self._start
 
-    def _is_under_way(self) -> bool:
-        """Whether there is a loss, and it has had the time to fall."""
-        steps = (self._last.step or 0) - (self._first.step or 0)
-        return self._last.loss is not None and steps >= limit.LEAST_STEPS_TO_STALL
+    def look(self, sample: Sample) -> Trace:
+        """The state of the layers now."""
+        self._last, found = sample.examined(OF_THE_TRACE)
+        self._states = {f.kind: self._states.get(f.kind, f) for f in found}
+        if "non_finite" in self._states:
+            self.noticed.setdefault("non_finite", self._states["non_finite"])
+        return self._last
 
-    def _has_stalled(self) -> bool:
-        """Whether the net has had its time, and knows no more than the labels' average."""
-        return self._is_under_way() and self.course.use < limit.LEAST_USE_IN_A_RUN
+    def add_updates(self, step: int, updates: dict[str, float]) -> None:
+        """Take in the size of each parameter's update, over that of the parameter."""
+        sizes = [x for name, x in updates.items() if name.endswith("weight") and 0 < x < math.inf]
+        self._updates.append((step, median(sizes) if sizes else 0))
 
-    def diagnosis(self) -> Diagnosis:
-        """The verdict so far. A run that learns is not blamed for how it looks."""
-        at_first = [replace(f, step=self._first.step) for f in self._start.diagnosis().findings]
-        is_learning = self.course.has_fallen and not (self._broken or self._has_stalled())
-        if is_learning:
-            found = [f for f in at_first if f.kind not in (*OF_THE_START, "high_loss")]
+    def diagnosis(self, has_a_goal: bool = True) -> Diagnosis:
+        """The verdict so far. Without a goal, as in a GAN, the loss need not fall."""
+        first, at_first = self.start() if self.first else (Trace(()), [])
+        last, found, skipped = self._last or first, list(self.noticed.values()), []
+        standing = self._standing() if has_a_goal and "non_finite" not in self.noticed else None
+        summary = self.losses.summary(standing[0].loss if standing else None)
+        if "non_finite" in self.noticed:
+            if self.noticed["non_finite"].source != "data":
+                found += [*at_first, *filter(None, [self._too_high(last, [])])]
+        elif standing and Bar.learns(*standing):  # it is not blamed for how it looks
+            found += [*(f for f in at_first if f.kind not in DOUBTS), *self._idle(first, last)]
+            found = [replace(finding, severity=WARNING) for finding in found]
+        elif standing:
+            found += self._causes(first, at_first, last)
+            skipped += (
+                [] if found else ["whether the net learns, as the run does not show that yet."]
+            )
         else:
-            found = at_first + self._since_then({finding.kind for finding in at_first})
-        found += filter(None, [self._idle(is_learning)])
-        if not any(finding.severity == ERROR for finding in found) and not is_learning:
-            found += filter(None, [self._too_low() or self._standstill()])
-        skipped = [s for s in self._start.skipped if s == NEEDS_A_LOSS]
-        if not self._updates and NEEDS_AN_OPTIMIZER in self._start.skipped:
-            skipped.append("the learning rate, as no update has been seen yet.")
-        if self.course.has_yet_to_learn and not (is_learning or found):
-            skipped.append("whether the net learns, as the run does not show that yet.")
-        return Diagnosis(ranked(found, self._last), tuple(skipped), self._last)
+            found += self._whatever_the_loss(first, at_first, last)
+            skipped.append(
+                NEEDS_A_LOSS if has_a_goal and first.loss is None else "whether the net learns."
+            )
+        return Diagnosis(ranked(found, last), tuple(skipped), last, summary)
 
-    def _since_then(self, known: set[str]) -> list[Finding]:
-        """What has gone wrong since the start, which had the `known` kinds of finding."""
-        later = [f for f in (*self._states.values(), self._broken) if f and f.kind not in known]
-        shrunk = None if self._broken else decayed(self._first, self._last)
-        is_lost = self._last.loss is not None and any(f.kind in SIGNAL_LOST for f in later)
-        if shrunk and (is_lost or self._has_stalled()):
-            return [replace(shrunk, step=later[0].step if later else self._first.step)]
-        return [*later, *filter(None, [self._too_high(later)])]
+    @in_worker
+    def _standing(self) -> tuple[Bar, float] | None:
+        """The bar and the loss on the latest batches, each of which was new at its step."""
+        samples = [sample for sample in self.samples if sample.value is not None]
+        recent = [s for s in samples if s.step >= 0.7 * self.step] or samples[-1:]
+        bars, constant = [], None
+        for sample in recent if self.start()[0].loss is not None else ():
+            with sample.replica() as (replica, batch):
+                if not replica.run(batch, own_loss=sample.loss is None).graph.exits:
+                    return None
+                constant = constant or ConstantOutput(replica, batch, sample.loss)
+                bars.append(constant.bar(replica, [batch], sample.loss))
+        if not bars:
+            return None
+        return Bar(mean(bar.loss for bar in bars), bars[0].room), mean(s.value or 0 for s in recent)
 
-    def _too_high(self, later: list[Finding]) -> Finding | None:
-        upset = self.course.upset
-        signs = [f for f in (upset, *later) if f and f.severity == ERROR]
-        is_lasting = self.course.times_off >= WINDOW  # or it may be a few hard batches
-        most = limit.HEALTHY_UPDATE if is_lasting else limit.MOST_UPDATE
-        if not signs or self._largest_update <= most:
-            return None
-        if self._broken and "The data" in self._broken.message:
-            return None
-        first = min(signs, key=lambda finding: finding.step or 0)
-        what = first.message if first is upset else f"Step {first.step} shows {first.kind}."
-        message = (
-            f"{what} One step has changed the weights by up to {self._largest_update:.2g} of their "
-            f"size, where about {limit.HEALTHY_UPDATE:g} is healthy. Go back to before that step, "
-            "and use a tenth of the rate or less."
+    def _causes(self, first: Trace, at_first: list[Finding], last: Trace) -> list[Finding]:
+        """Why a run does not learn. A fault of the start has to last, and needs time to tell."""
+        is_under_way = self.step - (first.step or 0) >= limit.LEAST_STEPS_TO_STALL
+        is_stuck = self.step - (first.step or 0) >= limit.LEAST_STEPS_TO_STALL / 5
+        lasting = [f for f in at_first if f.kind not in DOUBTS or self._states.keys() & DOUBTS]
+        later = [f for f in self._states.values() if all(f.kind != g.kind for g in at_first)]
+        found = [*lasting, *(later if is_stuck and not lasting else ()), *self._idle(first, last)]
+        found = (
+            found
+            if is_stuck
+            else [replace(f, severity=WARNING) if f.kind in DOUBTS else f for f in found]
         )
+        if (is_under_way or later) and (shrunk := decayed(first, last)):
+            return [replace(shrunk, step=first.step)]
+        found += filter(None, [self._too_high(last, later, is_under_way)])
+        if any(f.severity == ERROR for f in found) or "ordered_batches" in self.noticed:
+            return found
+        found += filter(None, [self._too_low(last, is_under_way)])
+        if is_under_way and not found:
+            message = (
+                f"By step {self.step}, the loss is no lower than a constant output's. Check that "
+                "the labels belong to their samples, and let mxinit compare try other "
+                "starts and rates."
+            )
+            found.append(
+                Finding("no_learning", WARNING, last.layers[-1].name, 0, message, first.step)
+            )
+        return found
+
+    def _whatever_the_loss(
+        self, first: Trace, at_first: list[Finding], last: Trace
+    ) -> list[Finding]:
+        """Where the loss does not tell: a signal that is lost for good, or one that runs away."""
+        lost = [f for f in self._states.values() if f.kind in SIGNAL_LOST and f.severity == ERROR]
+        is_under_way = self.step - (first.step or 0) >= limit.LEAST_STEPS_TO_STALL
+        found = [f if is_under_way else replace(f, severity=WARNING) for f in lost]
+        found += [replace(f, severity=WARNING) for f in at_first if f.kind not in DOUBTS]
+        is_restless = bool(self._updates) and self._updates[-1][1] > limit.MOST_UPDATE
+        for before, now in zip(first.layers, last.layers) if is_restless else ():
+            if now.std > max(limit.HOPELESS_GROWTH, 1000 * before.std):
+                message = (
+                    f"The output of {now.name} has grown from {before.std:.2g} to {now.std:.2g}, "
+                    "and goes on growing. Check the sign of a custom gradient, or lower the rate."
+                )
+                return [Finding("exploding_signal", ERROR, now.name, now.std, message, last.step)]
+        return found + self._idle(first, last)
+
+    def _too_high(
+        self, last: Trace, later: list[Finding], is_stalled: bool = False
+    ) -> Finding | None:
+        """Large steps, and then a loss that leaves its course, or layers that go wrong."""
+        upset, ruin = self.losses.upset(), [f for f in later if f.severity == ERROR]
+        signs = [
+            *filter(None, [upset]),
+            *((f.step or 0, f"Step {f.step} shows {f.kind}.") for f in ruin),
+        ]
+        step, story = min(signs, default=(0, "The net does not learn."))
+        size = max((x for at, x in self._updates if at >= 0.7 * step or ruin), default=0)
+        if size <= (limit.MOST_UPDATE if signs else limit.WILD_UPDATE if is_stalled else math.inf):
+            return None
+        message = (
+            f"{story} One step has changed the weights by up to {size:.2g} of their size, where "
+            f"about {limit.HEALTHY_UPDATE:g} is healthy. Start again, at a tenth of the rate or less."
+        )
+        is_grave = signs and (
+            is_stalled or ruin or "non_finite" in self.noticed or self.losses.has_soared
+        )
+        layer = last.layers[-1].name if last.layers else "loss"
+        return Finding("rate_too_high", ERROR if is_grave else WARNING, layer, size, message, step)
+
+    def _too_low(self, last: Trace, is_under_way: bool) -> Finding | None:
+        size = max((x for _, x in self._updates), default=math.inf)
+        if len(self._updates) < 2 or size > (
+            limit.SLOW_UPDATE if is_under_way else limit.LEAST_UPDATE
+        ):
+            return None
+        factor = limit.HEALTHY_UPDATE / (size or 1e-8)
+        message = (
+            f"A step changes the weights by at most {size:.2g} of their size, where about "
+            f"{limit.HEALTHY_UPDATE:g} is healthy. Use about {factor:.0e} times the rate, "
+            "or check its schedule and the batch size given to trainer.step."
+        )
+        severity = WARNING if size > limit.LEAST_UPDATE else ERROR
         return Finding(
-            "rate_too_high", ERROR, first.layer, self._largest_update, message, first.step
+            "rate_too_low", severity, last.layers[-1].name, size, message, self._updates[0][0]
         )
 
-    def _too_low(self) -> Finding | None:
-        least = limit.SLOW_UPDATE if self._is_under_way() else limit.LEAST_UPDATE
-        if len(self._updates) < 2 or max(self._updates) > least:
-            return None
-        size = float(median(self._updates))
-        message = (
-            f"A step changes the weights by {size:.2g} of their size, where about "
-            f"{limit.HEALTHY_UPDATE:g} is healthy. Use about {limit.HEALTHY_UPDATE / size:.0e} "
-            "times the rate, or check its schedule and the batch size given to trainer.step."
-        )
-        severity = WARNING if max(self._updates) > limit.LEAST_UPDATE else ERROR
-        layer = self._last.layers[-1].name
-        return Finding("rate_too_low", severity, layer, size, message, self._first.step)
-
-    def _standstill(self) -> Finding | None:
-        """A warning, since the net may be on a plateau that it will leave."""
-        if not self._has_stalled():
-            return None
-        is_wild = self._largest_update > limit.WILD_UPDATE
-        advice = (
-            f"One step has changed the weights by {self._largest_update:.2g} of their size: start "
-            "again at a tenth of the rate."
-            if is_wild
-            else "Check that the labels belong to their samples, and let mxinit.compare try other "
-            "starts and rates."
-        )
-        message = (
-            f"By step {self._last.step}, the loss is still hardly higher if the samples swap their "
-            f"outputs. So the net has learned little beyond the labels' average. {advice}"
-        )
-        kind, layer = "rate_too_high" if is_wild else "no_learning", self._last.layers[-1].name
-        return Finding(kind, WARNING, layer, self.course.use, message, self._first.step)
-
-    def _idle(self, is_learning: bool) -> Finding | None:
+    def _idle(self, first: Trace, last: Trace) -> list[Finding]:
         """Weights that have a gradient, and still are what they were."""
-        before = {param.name: (param.mean, param.std) for param in self._first.params}
-        weights = [p for p in self._last.params if p.grad_norm and p.name.endswith("weight")]
+        before = {param.name: (param.mean, param.std) for param in first.params}
+        weights = [p for p in last.params if p.grad_norm and p.name.endswith("weight")]
         idle = [p for p in weights if before.get(p.name) == (p.mean, p.std)]
-        has_moved = bool(self._updates) and max(self._updates) > limit.LEAST_UPDATE
-        if self._count < WINDOW or not idle or not (has_moved or idle == weights):
-            return None
-        heads = [param for param in idle if param.layer and self._last[param.layer].is_head]
-        first = (heads or idle)[0]
+        has_moved = any(size > limit.LEAST_UPDATE for _, size in self._updates)
+        if len(self._updates) < 2 or not idle or not (has_moved or idle == weights):
+            return []
+        heads = [param for param in idle if param.layer and last[param.layer].is_head]
+        named = (heads or idle)[0]
         message = (
-            f"{first.path} has a gradient, but has not changed since step {self._first.step}. "
-            "Check that the Trainer has it, that trainer.step runs, and that the rate is not 0."
+            f"{named.path} has a gradient, but has not changed since step {first.step}. Check "
+            "that the Trainer has it, that trainer.step runs, and that the rate is not 0. If it is "
+            "meant to stay, grad_req='null' saves the time for its gradient."
         )
-        # Fine-tuning often gives the Trainer the last layer alone.
-        severity = ERROR if idle == weights or (heads and not is_learning) else WARNING
-        if severity == WARNING:
-            message += " If it is meant to stay, grad_req='null' saves the time for its gradient."
-        layer = first.layer or first.path
-        return Finding("no_gradient", severity, layer, len(idle), message, self._first.step)
+        severity = ERROR if idle == weights or heads else WARNING
+        return [
+            Finding(
+                "no_gradient", severity, named.layer or named.path, len(idle), message, first.step
+            )
+        ]

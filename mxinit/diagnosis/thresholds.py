@@ -1,9 +1,8 @@
-"""Every number that a verdict depends on. None was chosen on the workloads set aside."""
+"""The numbers at which the checks name a cause. None was chosen on the workloads set aside."""
 
 # The signal is the std across samples. "At the end" is just before the last weighted layer.
 LEAST_SIGNAL, HOPELESS_SIGNAL = 0.003, 1e-4  # from a warning, and from an error
 MOST_SIGNAL, HOPELESS_GROWTH = 40, 300
-FAINT_OUTPUT = 1e-6  # the signal of the output, below which Adam follows only noise in a run
 LEAST_SHARE = 0.01  # of the signal in the values' RMS
 LEAST_TOKEN_SHARE = 0.03  # of the std across positions in the values' RMS
 
@@ -25,8 +24,7 @@ MOST_FEATURE_RATIO = 30  # the largest feature's scale over the smallest's, leav
 MOST_OFFSET = 10  # the features' means over their variation
 
 # The loss at the start may lie above that of the best constant output by this many times it.
-RAISED_LOSS, HIGH_LOSS, HOPELESS_LOSS = 1, 4, 150
-MOST_HELD_OUT_LOSS = 8  # the same, on samples that a trial did not learn from
+HIGH_LOSS, HOPELESS_LOSS = 4, 150
 FAR_LABELS = 40  # the distance from the output at which a bias no longer gets there
 MOST_FLOOR = 0.3  # the share of the possible drop in loss that the last activation may withhold
 MOST_FLOOR_OF_A_CLIP = 0.03  # the same, for a rectifier below which the loss would go on falling
@@ -36,24 +34,8 @@ CLEAR_ORDER, ORDER_RATIO = 10, 3
 
 WAKING_RATE = 0.01  # of Adam, which in two steps gets as far as a run does in twenty
 LEAST_WAKING_STEPS, MOST_WAKING_STEPS = 3, 12
-TRIAL_STEPS, MOST_TRIAL_STEPS = 20, 100  # at a time, and in all
-LEAST_PROGRESS = 0.05  # the share by which a trial has to beat the start and a constant output
-CLEAR_PROGRESS, LEAST_PROGRESS_AFTER_A_SPIKE = 0.3, 0.5
-SMALL_SPIKE = 0.25  # the rise in loss from which a rate that does not work counts as too high
-# The share by which the loss rises with other samples' outputs. To outweigh an error takes more.
-NO_USE_AT_ALL, PLATEAU_USE, NO_USE = 1e-5, 0.001, 0.01
-LEAST_USE, CLEAR_USE = 0.05, 0.3
-TAKE_OFF = 1.75  # the factor by which the use grows in the last steps
-LEAST_BY_HEART = 0.1  # the use that any working net gets to, times the number of samples
-MANY_LABELS = 1000  # values other than zero, from which one batch stands for the data
-LEAST_USE_IN_A_RUN = 0.03  # over many batches, which cannot be learned by heart
-HURRY, MOST_HURRIED_RATE = 3, 1  # the factor on the rate on a plateau, and its limit
-LEAST_BATCH_TO_SPLIT = 32
-HEALTHY_DROP = 0.3  # of the loss, in a short trial at a good rate
-RATE_TOO_LOW, RATE_FAR_TOO_LOW = 100, 1000  # the factor up to a rate that works
 
 # A run: the size of a weight's update in one step, over the size of the weight.
 LEAST_UPDATE, SLOW_UPDATE, HEALTHY_UPDATE, MOST_UPDATE, WILD_UPDATE = 1e-6, 5e-5, 1e-3, 0.02, 0.1
 LEAST_STEPS_TO_STALL = 100
-LEAST_RECORDED_USES, MOST_RECORDED_USES = 5, 20  # over which the use of the input is averaged
 MOST_SHRINKAGE = 0.5  # the share of their size that weights may lose in a run that does not learn

@@ -7,10 +7,9 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from tqdm import tqdm
-
 from ..errors import MxinitError, choice
 from ..files import replacing, write_text
+from ..progress import progress
 from . import layer_values, small_weights, symmetry, variance_law
 
 EXPERIMENTS = {
@@ -32,7 +31,7 @@ def reproduce(out: Path, names: Sequence[str] = ()) -> None:
     except (ValueError, TypeError):
         raise MxinitError(f"{store} is not a results file: move it, or change --out") from None
     for name in names:
-        with tqdm(total=EXPERIMENTS[name].STEPS, desc=name, leave=False, mininterval=1) as bar:
+        with progress(EXPERIMENTS[name].STEPS, name) as bar:
             outcome = EXPERIMENTS[name].run(bar.update)
         with replacing(out / f"{name}.png") as scratch:
             outcome.figure.savefig(scratch)

@@ -71,14 +71,15 @@ def runnable(op: str, attrs: dict[str, str], ctx: mx.Context) -> dict[str, str]:
     if op == "_contrib_SyncBatchNorm":
         # It waits for the other devices, which it finds by a key that lasts for the process.
         return {**attrs, "ndev": "1", "key": attrs["key"] + " replica"}
-    if attrs.get("dtype") in ("float16", "bfloat16") and not computes_in(np.dtype("float16"), ctx):
+    if attrs.get("dtype") in ("float16", "bfloat16") and dtype_on("float16", ctx) != "float16":
         return {**attrs, "dtype": "float32"}
     return attrs
 
 
-def computes_in(dtype: np.dtype, ctx: mx.Context) -> bool:
-    """MXNet has no float16 layers on the CPU."""
-    return dtype.char != "e" or ctx.device_type == "gpu"
+def dtype_on(dtype: Any, ctx: mx.Context) -> np.dtype:
+    """The dtype in which `ctx` computes with `dtype`. MXNet has no float16 layers on the CPU."""
+    dtype = np.dtype(dtype)
+    return np.dtype("float32") if dtype.char == "e" and ctx.device_type != "gpu" else dtype
 
 
 def is_annotation(key: str) -> bool:

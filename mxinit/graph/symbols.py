@@ -17,6 +17,7 @@ from ..arrays import in_this_mode, leaves, map_arrays
 from .nodes import Node, from_json, to_json
 
 Shapes = dict[str, tuple[int, ...]]
+NEEDED = inspect.Parameter.empty
 
 
 def symbolic_graph(
@@ -62,20 +63,23 @@ def _guess_inputs(block: gluon.Block, variable: Callable[[], mx.sym.Symbol]) -> 
     return [variable() for _ in range(input_count(block))]
 
 
-def input_count(block: gluon.Block) -> int:
-    """The arguments of the block's forward pass that have no default."""
+def input_names(block: gluon.Block) -> dict[str, Any]:
+    """The arguments of the block's forward pass, each with its default or else with `NEEDED`."""
     if isinstance(block, gluon.SymbolBlock):
-        return len(block._cached_graph[0])
+        return {variable.name: NEEDED for variable in block._cached_graph[0]}
     hybrid = isinstance(block, gluon.HybridBlock)
     signature = inspect.signature(block.hybrid_forward if hybrid else block.forward)
-    needed = [
-        argument
+    return {
+        argument.name: argument.default
         for argument in list(signature.parameters.values())[hybrid:]
         if argument.kind is argument.POSITIONAL_OR_KEYWORD
-        and argument.default is argument.empty
         and argument.name not in block._reg_params
-    ]
-    return len(needed) or 1
+    }
+
+
+def input_count(block: gluon.Block) -> int:
+    """How many arguments the block has to be given."""
+    return sum(default is NEEDED for default in input_names(block).values()) or 1
 
 
 def graph_pieces(block: gluon.Block, params: dict[str, Any]) -> list[Node]:

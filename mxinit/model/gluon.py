@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,7 +15,6 @@ from mxnet.ndarray import NDArray
 from ..arrays import as_numpy, classic, in_this_mode, stored_as
 from ..errors import MxinitError
 from ..graph.nodes import Node
-from ..graph.symbols import input_count
 from ..param import Param, role_from_name, saved_initializer
 from ..worker import in_worker
 from .model import Model, forget_state
@@ -75,9 +74,25 @@ class GluonModel(Model):
         found = {name: values_of(param) for name, param in self.parameters.items()}
         return {name: array for name, array in found.items() if array is not None}
 
-    def input_count(self) -> int:
-        """The arguments of the block's forward pass that have no default."""
-        return input_count(self.source)
+    def held(self) -> dict[str, NDArray]:
+        """The values, and those of constants that have not been initialized."""
+        constants = {
+            n: p.value for n, p in self.parameters.items() if isinstance(p, gluon.Constant)
+        }
+        return {**constants, **self.values()}
+
+    def device_arrays(self) -> dict[str, list[NDArray]]:
+        """Each parameter on each context."""
+        return {name: param._data or [] for name, param in self.parameters.items()}
+
+    def sparse_gradients(self) -> set[str]:
+        """By their `grad_stype`."""
+        return {name for name, p in self.parameters.items() if p._grad_stype == "row_sparse"}
+
+    @property
+    def takes_symbols(self) -> bool:
+        """Whether no block is imperative, other than a plain sequence of blocks."""
+        return all(isinstance(b, (gluon.HybridBlock, gluon.nn.Sequential)) for b in self.blocks)
 
     def is_deferred(self) -> bool:
         """Whether a parameter waits for its shape."""
@@ -95,10 +110,6 @@ class GluonModel(Model):
                 param.shape = params[param.name].shape
             for param in waiting:
                 param._finish_deferred_init()
-
-    def after_first_pass(self, action: Callable[[], None]) -> Callable[[], None]:
-        """Register `action` as a forward hook."""
-        return self.source.register_forward_hook(lambda *_: action()).detach
 
     def history(self, name: str) -> tuple[Note, int]:
         """From the parameter and its Trainer."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
 import mxnet as mx
@@ -29,6 +29,18 @@ class Model(ABC):
         """The model's own arrays, not copies, for the parameters that hold values."""
 
     @abstractmethod
+    def held(self) -> dict[str, NDArray]:
+        """The arrays that a forward pass would use."""
+
+    @abstractmethod
+    def device_arrays(self) -> dict[str, list[NDArray]]:
+        """Each parameter on each device."""
+
+    @abstractmethod
+    def sparse_gradients(self) -> set[str]:
+        """The parameters whose gradients are row-sparse, and so are updated lazily."""
+
+    @abstractmethod
     def context(self) -> mx.Context:
         """Where the first copy of the weights lives."""
 
@@ -41,20 +53,12 @@ class Model(ABC):
         The values of those that are not among the `drawn` count as given.
         """
 
-    def input_count(self) -> int:
-        """How many inputs a block has to be given. A Module's go by name."""
-        return 0
-
     def is_deferred(self) -> bool:
         """Whether an initialization waits for the first forward pass."""
         return False
 
     def finish_deferred(self, params: dict[str, Param]) -> None:  # noqa: B027
         """Complete that initialization, now that `params` has the shapes."""
-
-    def after_first_pass(self, action: Callable[[], None]) -> Callable[[], None]:
-        """Call `action` when that forward pass ends. Returns the means to withdraw it."""
-        return lambda: None
 
     @abstractmethod
     def history(self, name: str) -> tuple[Note, int]:

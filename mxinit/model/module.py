@@ -14,9 +14,9 @@ from mxnet.ndarray import NDArray
 
 from ..arrays import as_numpy, classic, stored_as
 from ..errors import MxinitError
-from ..graph.graph import Graph
 from ..graph.layers import measured_graph, read_layers
 from ..graph.nodes import from_json, to_json
+from ..graph.symbols import inferred_shapes
 from ..param import Param, role_from_name, saved_initializer
 from ..worker import in_worker
 from .model import Model, forget_state
@@ -30,6 +30,7 @@ class ModuleModel(Model):
 
     def __init__(self, module: Any) -> None:
         self.source = module
+        self._symbols: dict[Any, tuple[mx.sym.Symbol, list[str], list[str]]] = {}
 
     @property
     def bound(self) -> mx.mod.Module:
@@ -56,6 +57,33 @@ class ModuleModel(Model):
         names = [name for name in group.arg_names if name in group.param_names]
         return dict(zip(names + group.aux_names, group.param_arrays + group.aux_arrays))
 
+    def sparse_gradients(self) -> set[str]:
+        """By the arrays that MXNet has bound."""
+        group = self.bound._exec_group
+        pairs = zip(self.device_arrays(), group.grad_arrays or ())
+        return {name for name, on in pairs if on[0] is not None and on[0].stype == "row_sparse"}
+
+    def symbol(self, bucket: Any) -> tuple[mx.sym.Symbol, list[str], list[str]]:
+        """The symbol of a bucket, and the names of its data and its labels."""
+        if bucket not in self._symbols:
+            made = self.bound.symbol, self.bound.data_names, self.bound.label_names
+            if self.bound is not self.source:
+                made = self.source._call_sym_gen(bucket)
+            self._symbols[bucket] = made[0], list(made[1]), list(made[2] or ())
+        return self._symbols[bucket]
+
+    def states(self, bucket: Any, data: dict[str, NDArray]) -> dict[str, NDArray]:
+        """Copies of the recurrent states, or zeros where they were bound for another batch size."""
+        group, symbol = self.bound._exec_group, self.symbol(bucket)[0]
+        states = {name: on[0].copy() for name, on in zip(group.state_names, group.state_arrays)}
+        sizes = inferred_shapes(symbol, {n: x.shape for n, x in data.items()}) if states else {}
+        return {
+            name: x
+            if sizes.get(name, x.shape) == x.shape
+            else mx.nd.zeros(sizes[name], x.ctx, x.dtype)
+            for name, x in states.items()
+        }
+
     def declared(self) -> dict[str, Param]:
         """Every parameter by name. Shapes are known once the Module is bound."""
         module = self._plain
@@ -77,12 +105,12 @@ class ModuleModel(Model):
             )
         return params
 
-    def described(self) -> tuple[dict[str, Param], Graph]:
-        """The parameters with their layers, and the graph that they were read from."""
+    def described(self) -> dict[str, Param]:
+        """The parameters with their layers."""
         params = self.declared()
         outputs = from_json(json.loads(to_json(self._plain.symbol)), params)
         graph = measured_graph(outputs, params, self.held())
-        return read_layers(params, graph, True), graph
+        return read_layers(params, graph, True)
 
     def held(self) -> dict[str, NDArray]:
         """The arrays that a forward pass would use, if the Module counts as initialized."""
@@ -100,7 +128,7 @@ class ModuleModel(Model):
         arrays, notes = self.held(), self.notes
         blank = {n for n, x in arrays.items() if n not in notes and not as_numpy(x).any()}
         layers = defaultdict(set)
-        for name, param in self.described()[0].items() if blank else ():
+        for name, param in self.described().items() if blank else ():
             layers[param.layer or name].add(name)
         skipped = {n for names in layers.values() if names & arrays.keys() <= blank for n in names}
         return {name: array for name, array in arrays.items() if name not in skipped}

@@ -16,7 +16,7 @@ from ..graph.axes import axes_of
 from ..graph.nodes import WEIGHTED, Node, Operator, upstream
 from ..graph.operators import operator
 from ..model import Model
-from ..replica import Replica, open_ready, replicate
+from ..replica import Replica, open_ready
 from ..replica.batch import Batch
 from ..replica.replica import Pass
 from ..sampling import Distribution
@@ -58,7 +58,7 @@ def record(
 
 @in_worker
 def _record(model: Model, data: Sequence[Any], label: Any, *settings: Any) -> Trace:
-    with replicate(model) as replica:
+    with Replica(model) as replica:
         return Recording(replica, replica.batch(data, label), *settings).trace
 
 
@@ -74,6 +74,7 @@ class Recording:
         limits: tuple[float, float] | None = None,
     ) -> None:
         self._replica, probes = replica, Probes()
+        self.is_differentiable, self.backward_error = True, ""
         run = replica.run(batch, probes, own_loss=loss is None)
         self.names = _unique_names([n for n in probes.outputs if n.kind in RECORDED])
         if not self.names:
@@ -193,11 +194,13 @@ class Recording:
         else:
             heads, seeds = project(run.result)
         try:
-            if not backward(heads, seeds):
+            self.is_differentiable = backward(heads, seeds)
+            if not self.is_differentiable:
                 return value, [], "no output is differentiable."
             found = [_gradient_values(variable) for variable in variables]
         except mx.MXNetError as error:
-            return value, [], cause(error)
+            self.backward_error = cause(error)
+            return value, [], self.backward_error
         return value, found, ""
 
     def _summarize_gradients(self, found: list[tuple[Node, np.ndarray]]) -> None:

@@ -6,6 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -83,7 +84,11 @@ class Trace(Table):
     inputs: tuple[InputStats, ...] = ()
 
     def __getitem__(self, name: str | int) -> LayerStats:
-        return find(self.layers, "name", name)
+        return self._by_name.get(name) or find(self.layers, "name", name)
+
+    @cached_property
+    def _by_name(self) -> dict[str | int, LayerStats]:
+        return {layer.name: layer for layer in self.layers}
 
     def __len__(self) -> int:
         return len(self.layers)

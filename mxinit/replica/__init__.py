@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from ..model import GluonModel, Model, ModuleModel, open_model
+from ..model import GluonModel, Model, open_model
 from ..param import Param
 from ..worker import in_worker
-from .gluon_replica import GluonReplica
-from .module_replica import ModuleReplica
+from .describing import described
 from .replica import Replica
 
-__all__ = ["Replica", "describe", "open_ready", "replicate"]
+__all__ = ["Replica", "describe", "described", "open_ready"]
 
 
 def open_ready(model: Any, data: Sequence[Any]) -> Model:
@@ -23,17 +22,9 @@ def open_ready(model: Any, data: Sequence[Any]) -> Model:
     return target
 
 
-def replicate(model: Model, improvise: bool = False) -> Replica:
-    """A private copy of `model`."""
-    if isinstance(model, GluonModel):
-        return GluonReplica(model, improvise)
-    assert isinstance(model, ModuleModel)
-    return ModuleReplica(model, improvise)
-
-
 @in_worker
 def describe(model: Model, data: Sequence[Any] = ()) -> dict[str, Param]:
     """Every parameter by name, with its layer. `data` resolves deferred shapes."""
-    with replicate(model, improvise=True) as replica:
+    with Replica(model, improvise=True) as replica:
         needs_data = data and isinstance(model, GluonModel)
-        return replica.describe(replica.batch(data) if needs_data else None)[0]
+        return described(replica, replica.batch(data) if needs_data else None)

@@ -59,13 +59,6 @@ class Batch:
         inputs, label = map_arrays(lambda array: array.copy(), (self.inputs, self.label))
         return Batch(inputs, label, self.bucket, self.sample_axis)
 
-    def equals(self, other: Batch) -> bool:
-        """Whether all arrays are dense, and have the values of those in `other`."""
-        pairs = zip(self.variables.values(), other.variables.values())
-        return all(
-            x.stype == "default" and np.array_equal(as_numpy(x), as_numpy(y)) for x, y in pairs
-        )
-
     def require_finite(self) -> None:
         """Raise if an input holds NaN or infinity."""
         for array in arrays_in(self.inputs):

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
@@ -12,7 +13,8 @@ import mxnet as mx
 from mxnet.base import _LIB, NDArrayHandle, check_call
 from mxnet.ndarray import NDArray
 
-from ..arrays import form_of, invoke, op_handle
+from ..arrays import arrays_in, form_of, invoke, op_handle
+from ..errors import MxinitError, cause
 from ..graph.nodes import KINDS, WEIGHTED, Node, Operator
 from ..graph.operators import operator, recording_of
 from ..graph.products import may_be_product
@@ -21,6 +23,12 @@ from .interception import VIEWS, listening
 
 # Called for each operator, with its inputs and the means to run it. Returns the outputs.
 Visitor = Callable[[Node, list[NDArray], Operator], list[NDArray]]
+
+
+_HOOKS = (
+    "The model seems to pass data through a forward hook, and mxinit runs a copy without hooks: "
+    "return those features from forward"
+)
 
 
 def just_run(node: Node, inputs: list[NDArray], run: Operator) -> list[NDArray]:
@@ -105,6 +113,7 @@ class Capture(Redirect):
         self._visit, self._ctx, self._measure, self._earlier = visit, ctx, measure, earlier
         self._is_in_step = True  # with the earlier calls
         self._blocks: list[mx.gluon.Block] = []
+        self._hooked: set[tuple[int, ...]] = set()  # the shapes that a hook would have seen
         self._outside: dict[int, Node] = {}
 
     def source(self, array: NDArray, is_data: bool = False) -> tuple[Node, int]:
@@ -141,7 +150,11 @@ class Capture(Redirect):
 
     def _add(self, op: str, attrs: dict[str, str], inputs: list[NDArray], name: str) -> Node:
         place = len(self.calls)
-        if self._is_in_step and place < len(self._earlier) and self._earlier[place].op == op:
+        if (
+            self._is_in_step
+            and place < len(self._earlier)
+            and self._repeats(self._earlier[place], op, inputs)
+        ):
             node = self._earlier[place]
         else:
             self._is_in_step = False
@@ -161,6 +174,28 @@ class Capture(Redirect):
         self.calls.append(node)
         return node
 
+    def _repeats(self, node: Node, op: str, inputs: list[NDArray]) -> bool:
+        """A model that skips layers at random calls the same operator with other weights."""
+        params = [
+            (self.source(x)[0], source) for x, source in zip(inputs, node.inputs) if source.is_param
+        ]
+        return node.op == op and all(now is source for now, source in params)
+
+    @contextmanager
+    def refusing_hooks(self) -> Iterator[None]:
+        """A copy's hooks do not fire, so what they would hand on is stale, or missing."""
+        try:
+            yield
+        except (LookupError, AttributeError, TypeError, ValueError, AssertionError) as error:
+            if self._hooked:
+                raise MxinitError(f"{cause(error)}. {_HOOKS}") from error
+            raise
+        if any(
+            len(node.shape) > 1 and node.shape[1:] in self._hooked
+            for node in self._outside.values()
+        ):
+            raise MxinitError(_HOOKS)
+
     def _name(self, node: Node) -> None:
         block = self._blocks[-1]
         node.scope = next((outer.name for outer in reversed(self._blocks) if outer.name), "")
@@ -173,7 +208,10 @@ class Capture(Redirect):
         """Note the block, which names the operators inside it."""
         self._blocks.append(self._twin(args[0]))
         try:
-            return call(self._blocks[-1], *args[1:])
+            result = call(self._blocks[-1], *args[1:])
+            if getattr(self._blocks[-1], "_had_hooks", False):
+                self._hooked.update(array.shape[1:] for array in arrays_in([args[1:], result]))
+            return result
         finally:
             self._blocks.pop()
 

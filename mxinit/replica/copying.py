@@ -137,6 +137,10 @@ class Copier:
         own["_children"] = dict(held["_children"])
         self._later(twin, own["_children"], held["_children"])
         own["_scope"] = gluon.block._BlockScope(twin)
+        hooks = (*held["_forward_hooks"].values(), *held["_forward_pre_hooks"].values())
+        own["_had_hooks"] = any(
+            not str(getattr(h, "__module__", "")).startswith("mxinit.") for h in hooks
+        )
         own["_forward_hooks"], own["_forward_pre_hooks"] = OrderedDict(), OrderedDict()
         if isinstance(block, gluon.HybridBlock):
             own.update(_cached_op=None, _cached_op_args=(), _callback=None)

@@ -1,22 +1,57 @@
-"""Run a symbol through a Capture, node by node."""
+"""Run a symbol, of a Module or a SymbolBlock: node by node through a Capture, or as a whole."""
 
 from __future__ import annotations
 
 import json
+import operator
 from collections.abc import Callable, Collection
 from typing import Any
 
 import mxnet as mx
-import numpy as np
 from mxnet.ndarray import NDArray
 
+from ..arrays import arrays_in
 from ..errors import MxinitError
 from ..graph.nodes import KINDS, Operator, to_json
-from ..graph.operators import computes_in, is_annotation, runnable, without_dropout
+from ..graph.operators import dtype_on, is_annotation, runnable, without_dropout
 from .capture import Capture
 
 
-def interpret(
+class SymbolRunner:
+    """`weight` gives a parameter by name, or None. Those in `sparse` get row-sparse gradients."""
+
+    def __init__(
+        self, symbol: mx.sym.Symbol, sparse: Collection[str], ctx: mx.Context, is_alone: bool
+    ) -> None:
+        self._symbol, self._sparse, self._ctx = symbol, sparse, ctx
+        # A static plan holds its memory, which would add up over buckets.
+        self._is_static = is_alone and not sparse
+        self._names: list[str] = []
+        self._weights: list[Any] = []
+        self._whole: Any = None
+
+    def __call__(
+        self, inputs: dict[str, NDArray], weight: Callable[[str], Any], capture: Capture | None
+    ) -> list[NDArray]:
+        """The outputs. Without a `capture`, MXNet runs the whole graph as it does in training."""
+        if capture:
+            return _interpret(self._symbol, inputs, weight, capture)
+        if not self._names:
+            self._symbol = trainable(self._symbol, inputs, self._ctx, self._sparse)
+            self._names = self._symbol.list_inputs()
+        arrays = [inputs[name] if name in inputs else weight(name) for name in self._names]
+        places = [place for place, name in enumerate(self._names) if name not in inputs]
+        weights = [arrays[place] for place in places]
+        # A plan goes wrong without a word if it is given other arrays for its weights.
+        if not self._whole or any(map(operator.is_not, weights, self._weights)):
+            flags: list[Any] = [(key, self._is_static) for key in ("static_alloc", "static_shape")]
+            data = [place for place, name in enumerate(self._names) if name in inputs]
+            flags += [("param_indices", places), ("data_indices", data)]
+            self._weights, self._whole = weights, mx.nd.CachedOp(self._symbol, flags)
+        return arrays_in(self._whole(*arrays))
+
+
+def _interpret(
     symbol: mx.sym.Symbol,
     inputs: dict[str, NDArray],
     weight: Callable[[str], NDArray | None],
@@ -68,14 +103,18 @@ def interpret(
     return [value(head) for head in graph["heads"]]
 
 
-def trainable(symbol: mx.sym.Symbol, inputs: Collection[str], ctx: mx.Context) -> mx.sym.Symbol:
-    """`symbol` as `interpret` runs it, but with its dropout, and for MXNet to run as a whole."""
+def trainable(
+    symbol: mx.sym.Symbol, inputs: Collection[str], ctx: mx.Context, sparse: Collection[str] = ()
+) -> mx.sym.Symbol:
+    """`symbol` as it is interpreted, but with its dropout, and for MXNet to run as a whole."""
     graph = json.loads(to_json(symbol))
     for entry in graph["nodes"]:
         _make_dense(entry)
         attrs = entry["attrs"] = runnable(entry["op"], entry.get("attrs", {}), ctx)
+        if entry["op"] == "Embedding" and graph["nodes"][entry["inputs"][1][0]]["name"] in sparse:
+            attrs["sparse_grad"] = "True"
         attrs.pop("__shape__", None)  # batches have any size
-        if attrs.get("__dtype__") == "2" and not computes_in(np.dtype("float16"), ctx):
+        if attrs.get("__dtype__") == "2" and dtype_on("float16", ctx) != "float16":
             del attrs["__dtype__"]
         if _lacks_label(entry, graph["nodes"], inputs):
             entry.update(op="_copy", attrs={}, inputs=entry["inputs"][:1])
@@ -83,7 +122,7 @@ def trainable(symbol: mx.sym.Symbol, inputs: Collection[str], ctx: mx.Context) -
 
 
 def _make_dense(entry: dict[str, Any]) -> None:
-    """A replica holds the weights of a symbol, and their gradients, as dense arrays."""
+    """A replica holds the weights of a symbol as dense arrays."""
     entry["op"] = entry["op"].replace("_contrib_SparseEmbedding", "Embedding")
     for key in ("sparse_grad", "deterministic", "__storage_type__"):
         entry.get("attrs", {}).pop(key, None)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import mxnet as mx
@@ -27,14 +27,17 @@ from ..errors import MxinitError, cause
 from ..graph.activations import mark_activations
 from ..graph.graph import Graph
 from ..graph.nodes import Node, upstream
-from ..graph.operators import computes_in
+from ..graph.operators import dtype_on
 from ..graph.products import mark_product
-from ..model.model import Model
-from ..param import ROLE_VALUES, Param, role_from_name
+from ..model import Model, ModuleModel
+from ..param import ROLE_VALUES, role_from_name
 from ..sampling import Distribution
 from .batch import Batch
+from .blocks import BlockCopies
 from .capture import Capture, Redirect, Visitor, just_run
 from .interception import install_stand_ins, listening, remove_stand_ins
+from .interpreter import SymbolRunner, trainable
+from .reading import read_batch
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,7 @@ class Pass:
     graph: Graph
 
 
-class Replica(ABC):
+class Replica:
     """Use it as a context manager, inside a function that is `in_worker`.
 
     `weights` are copied from the model as they are needed. With `improvise`, random ones stand in
@@ -55,19 +58,21 @@ class Replica(ABC):
     graph. `graph` is captured by the first pass, and later passes visit the same nodes.
     """
 
-    may_change_its_batch = True  # in place, as the user's code is free to
-    reseeds = True  # before each pass, which takes as long as the pass of a small net
-
     def __init__(self, model: Model, improvise: bool = False) -> None:
         self.model, self.ctx, self.improvise = model, model.context(), improvise
-        self.declared = model.declared()
+        self.declared, self.originals = model.declared(), model.held()
         self.weights: dict[str, NDArray] = {}
-        self._originals: dict[str, NDArray] = {}
-        self._names: dict[int, str] = {}  # of the model's own arrays, by the ids of their handles
+        self.reseeds = True  # before each pass, which takes as long as the pass of a small net
+        on_devices = model.device_arrays() if self.originals else {}
+        #: The names of the model's own arrays, by the ids of their handles.
+        self.names = {id(x.handle): name for name, arrays in on_devices.items() for x in arrays}
+        self.blocks = BlockCopies(self)
         self._variables: dict[str, Node] = {}
         self._first: tuple[list[Node], Graph] | None = None
-        floats = (p.dtype for p in self.declared.values() if p.dtype.kind == "f")
-        self.dtypes = list(dict.fromkeys(map(self.dtype_for, floats))) or [np.dtype("float32")]
+        floats = (
+            dtype_on(p.dtype, self.ctx) for p in self.declared.values() if p.dtype.kind == "f"
+        )
+        self.dtypes = list(dict.fromkeys(floats)) or [np.dtype("float32")]
 
     def __enter__(self) -> Replica:
         install_stand_ins(self)
@@ -76,34 +81,22 @@ class Replica(ABC):
     def __exit__(self, *_: object) -> None:
         remove_stand_ins(self)
         # Blocks are full of reference cycles, so the arrays would wait for the garbage collector.
-        self.weights, self._originals, self._first = {}, {}, None
+        self.weights, self.originals, self._first = {}, {}, None
+        self.blocks.close()
 
-    @abstractmethod
     def batch(self, data: Sequence[Any], label: Any = None) -> Batch:
         """The user's data and labels as the model takes them."""
+        return read_batch(self.model, self.dtypes, data, label)
 
-    @abstractmethod
-    def describe(self, batch: Batch | None = None) -> tuple[dict[str, Param], Graph]:
-        """Every parameter with its layer, and the graph that says so, as an export has it."""
+    @cached_property
+    def sparse(self) -> set[str]:
+        """The parameters whose gradients are row-sparse."""
+        return self.model.sparse_gradients()
 
-    @abstractmethod
-    def multipliers(self, name: str) -> tuple[float, float]:
-        """The factors on a parameter's rate and on its weight decay."""
-
-    @abstractmethod
-    def _run(self, batch: Batch, capture: Capture, own_loss: bool) -> Any:
-        """Call the model one operator at a time. Its loss layers count only with `own_loss`."""
-
-    @abstractmethod
-    def _run_whole(self, batch: Batch, own_loss: bool, compiled: bool) -> Any:
-        """Call the model as training does."""
-
-    def _gradient_stype(self, name: str) -> str:
-        return "default"
-
-    def _twin(self, block: Any) -> Any:
-        """The block to call in the place of `block`."""
-        return block
+    @property
+    def has_run(self) -> bool:
+        """Whether there is a `graph`."""
+        return self._first is not None
 
     @property
     def graph(self) -> Graph:
@@ -111,23 +104,22 @@ class Replica(ABC):
         assert self._first
         return self._first[1]
 
-    def dtype_for(self, dtype: Any) -> np.dtype:
-        """The dtype in which the replica holds values of `dtype`."""
-        dtype = np.dtype(dtype)
-        return dtype if computes_in(dtype, self.ctx) else np.dtype("float32")
-
     def weight(self, name: str, shape: tuple[int, ...]) -> NDArray:
         """The replica's array for a parameter."""
         if name not in self.weights:
             with listening(None), mx.autograd.pause():
-                self.load({name: self._start_of(name, shape)})
+                self.weights.update(self.copies({name: self._start_of(name, shape)}))
         return self.weights[name]
 
     def _start_of(self, name: str, shape: tuple[int, ...] | None) -> NDArray:
-        param, own = self.declared[name], self._originals.get(name)
+        param, own = self.declared[name], self.originals.get(name)
         if not self.improvise:
             if own is None:
-                raise MxinitError(self._no_values(param))
+                raise MxinitError(
+                    f"{param.path} has no values yet: initialize the model first, or call a "
+                    "Module's init_params. mxinit.initialize(model, init, data) fills only the "
+                    "parameters that have none"
+                )
             return own
         if own is not None and (not param.trainable or _is_usable(own)):
             return own
@@ -138,65 +130,75 @@ class Replica(ABC):
             Distribution(math.prod(shape[1:]) ** -0.5).fill(values, name.encode())
         return to_mxnet(values)
 
-    def _no_values(self, param: Param) -> str:
-        return (
-            f"{param.path} has no values yet: initialize the model first. "
-            "mxinit.initialize(model, init, data) fills only the parameters that have none"
-        )
-
-    def load(self, values: dict[str, NDArray]) -> None:
-        """Give parameters dense copies of `values`."""
-        learning, buffers = [], []
+    def copies(self, values: dict[str, NDArray]) -> dict[str, NDArray]:
+        """Dense copies of `values` that can be the replica's weights."""
+        copies, learning, buffers = {}, [], []
         for name, copy in zip(values, copies_of(list(values.values()), self.ctx)):
             form = shape, dtype, ctx = form_of(copy)
-            if dtype != self.dtype_for(self.declared[name].dtype):
-                copy = copy.astype(self.dtype_for(self.declared[name].dtype))
-                form = form_of(copy)
-            copy = self.weights[name] = in_this_mode(copy)
+            if dtype != (wanted := dtype_on(self.declared[name].dtype, ctx)):
+                copy, form = copy.astype(wanted), (shape, wanted, ctx)
+            copy = copies[name] = in_this_mode(copy)
             if name not in self._variables:
                 self._variables[name] = Node("null", name, is_param=True, shape=shape)
             copy.handle.source, copy.handle.form = (self._variables[name], 0), form
             if self.declared[name].trainable and is_float(copy):
-                stype = self._gradient_stype(name)
-                dense = stype == "default"
                 learning.append(copy)
-                buffers.append(allocate(form) if dense else mx.nd.zeros(shape, ctx, form[1], stype))
+                is_sparse = name in self.sparse
+                buffers.append(
+                    mx.nd.zeros(shape, ctx, form[1], "row_sparse") if is_sparse else allocate(form)
+                )
         make_variables(learning, buffers)
+        return copies
+
+    def restart(self, values: dict[str, NDArray]) -> None:
+        """Take copies of `values` as the weights."""
+        self.weights = {}  # frees the old ones first
+        self.weights = self.copies(values)
 
     @contextmanager
-    def holding(self, values: dict[str, NDArray]) -> Iterator[None]:
-        """Give some parameters copies of `values` for a while."""
-        before, self.weights = self.weights, dict(self.weights)
+    def using(self, weights: dict[str, NDArray]) -> Iterator[None]:
+        """Run on other `copies` for a while."""
+        before, self.weights = self.weights, weights
         try:
-            self.load(values)
             yield
         finally:
             self.weights = before
 
-    def _redirect(self) -> Redirect:
-        def weight(handle: Any) -> NDArray | None:
-            name = self._names.get(id(handle))
-            return self.weight(name, self._originals[name].shape) if name else None
+    def redirect(self) -> Redirect:
+        """The listener that puts the replica in the place of the model."""
 
-        return Redirect(self._twin, weight)
+        def weight(handle: Any) -> NDArray | None:
+            name = self.names.get(id(handle))
+            return self.weight(name, self.originals[name].shape) if name else None
+
+        return Redirect(self.blocks.twin, weight)
 
     def run(self, batch: Batch, visit: Visitor = just_run, own_loss: bool = True) -> Pass:
         """One recorded pass in training mode, without dropout, with `visit` around each operator.
 
         Any noise is the same in every pass.
         """
-        wanted = (name for name in self._originals if name not in self.weights)
-        self.load({name: self._start_of(name, None) for name in wanted})
+        wanted = (name for name in self.originals if name not in self.weights)
+        self.weights.update(self.copies({name: self._start_of(name, None) for name in wanted}))
         batch = batch.copy()
         for name, array in batch.variables.items():
             node = self._variables.setdefault(name, Node("null", name, shape=array.shape))
             array.handle.source = node, 0
         earlier = self._first[0] if self._first else ()
-        capture = Capture(self._redirect(), visit, self.ctx, self._measure, earlier)
+        capture = Capture(self.redirect(), visit, self.ctx, self._measure, earlier)
         if self.reseeds:
             mx.random.seed(0)
-        with _explained(batch), self.ctx, mx.autograd.record(), listening(capture):
-            result = self._run(batch, capture, own_loss)
+        with (
+            _explained(batch),
+            capture.refusing_hooks(),
+            self.ctx,
+            mx.autograd.record(),
+            listening(capture),
+        ):
+            if isinstance(self.model, ModuleModel):
+                result = self._run_module(batch, own_loss, {}, capture)
+            else:
+                result = self.blocks.for_capture(capture)(*batch.inputs)
             for array in arrays_in(result):
                 array.wait_to_read()
         if not self._first:
@@ -205,7 +207,7 @@ class Replica(ABC):
         return Pass(result, batch, capture.calls, self.graph)
 
     def _measure(self, node: Node, shapes: list[tuple[int, ...]]) -> None:
-        mark_product(node, self.declared, self._originals.get, shapes)
+        mark_product(node, self.declared, self.originals.get, shapes)
 
     def _graph_of(self, calls: list[Node], outputs: list[tuple[Node, int]]) -> Graph:
         ends = [node for node, _ in outputs]
@@ -213,15 +215,50 @@ class Replica(ABC):
         mark_activations(flow, ends, self.weights)
         return Graph(ends, [port for _, port in outputs])
 
-    def forward(self, batch: Batch, own_loss: bool, compiled: bool = True) -> Any:
-        """One recorded pass as in training: with dropout, and hybridized if `compiled`."""
-        with _explained(batch), self.recording():
-            return self._run_whole(batch, own_loss, compiled)
+    def trainee(self, own_loss: bool) -> Callable[[Batch], Any]:
+        """The recorded forward pass of one run, with dropout, and with Python state of its own."""
+        runners: dict[Any, SymbolRunner] = {}
+        copier = None if isinstance(self.model, ModuleModel) else self.blocks.for_training()
+
+        def forward(batch: Batch) -> Any:
+            with _explained(batch), self.recording():
+                if not copier:
+                    return self._run_module(batch, own_loss, runners, None)
+                self.blocks.copier = copier
+                return copier(self.model.source)(*batch.inputs)
+
+        return forward
+
+    def _run_module(
+        self,
+        batch: Batch,
+        own_loss: bool,
+        runners: dict[Any, SymbolRunner],
+        capture: Capture | None,
+    ) -> Any:
+        """Its loss layers count only with `own_loss`."""
+        assert isinstance(self.model, ModuleModel)
+        symbol, names, label_names = self.model.symbol(batch.bucket)
+        given = dict(zip(names, batch.inputs))
+        given.update(self.model.states(batch.bucket, given))
+        if batch.bucket not in runners:
+            symbol = symbol if own_loss else trainable(symbol, given, self.ctx)
+            runners[batch.bucket] = SymbolRunner(
+                symbol, self.sparse, self.ctx, batch.bucket is None
+            )
+        given.update(zip(label_names, arrays_in(batch.label)))
+        outputs = runners[batch.bucket](given, self._parameter, capture)
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def _parameter(self, name: str) -> NDArray | None:
+        if name in self.weights or name not in self.declared:
+            return self.weights.get(name)
+        return self.weight(name, self.declared[name].sizes)
 
     @contextmanager
     def recording(self) -> Iterator[None]:
         """Record the user's code, with the replica in the model's place wherever that is used."""
-        with self.ctx, mx.autograd.record(), listening(self._redirect()):
+        with self.ctx, mx.autograd.record(), listening(self.redirect()):
             yield
 
 

@@ -123,18 +123,16 @@ def _initialize_all(stock: Stock, params: gluon.ParameterDict, *args: Any, **kwa
     with _GluonVisit(GluonSite(params.values(), root)):
         stock(params, *args, **kwargs)
     waiting = (param._deferred_init[2] for param in params.values() if param._deferred_init)
-    if root is not None and _may_be_ours(next(waiting, None)) and not _takes_symbols(root):
+    if (
+        root is not None
+        and _may_be_ours(next(waiting, None))
+        and not GluonModel(root).takes_symbols
+    ):
         root._forward_pre_hooks[_see_first_batch.__name__] = _see_first_batch
 
 
 def _may_be_ours(init: Any) -> bool:
     return isinstance(init, Initializer) or (isinstance(init, str) and "mxinit." in init.lower())
-
-
-def _takes_symbols(root: gluon.Block) -> bool:
-    return all(
-        isinstance(b, (gluon.HybridBlock, gluon.nn.Sequential)) for b in storage.blocks_in(root)
-    )
 
 
 def _see_first_batch(root: gluon.Block, inputs: tuple[Any, ...]) -> None:

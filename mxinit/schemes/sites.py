@@ -187,7 +187,7 @@ class ModuleSite(Site):
         for module in self.modules:
             layers = [param.layer for param in params.values() if param.layer]
             before = 1 + max((x.index for x in layers if x.index is not None), default=-1)
-            for name, param in ModuleModel(module).described()[0].items():
+            for name, param in ModuleModel(module).described().items():
                 if before and param.layer and param.layer.index is not None:
                     layer = replace(param.layer, position=param.layer.index + before)
                     param = param.placed(param.role, layer)

@@ -13,7 +13,7 @@ from ..arrays import as_numpy, to_mxnet
 from ..errors import MxinitError
 from ..model import Model, open_model
 from ..model.origins import Origin
-from ..replica import Replica, open_ready, replicate
+from ..replica import Replica, described, open_ready
 from ..replica.batch import Batch
 from ..schemes.report import Report
 from ..worker import in_worker
@@ -52,19 +52,18 @@ def calibrate(model: Any, *data: Any, keep: Sequence[str] | None = None) -> Repo
 
 @in_worker
 def _require_finite(model: Model, data: Sequence[Any]) -> None:
-    with replicate(model) as replica:
+    with Replica(model) as replica:
         replica.batch(data).require_finite()
 
 
 @in_worker
 def _calibrate(target: Model, data: Sequence[Any], keep: Any) -> tuple[Report, dict[str, NDArray]]:
-    with replicate(target) as replica:
+    with Replica(target) as replica:
         return _rescale(replica, replica.batch(data), keep)
 
 
 def _rescale(replica: Replica, batch: Batch, keep: Any) -> tuple[Report, dict[str, NDArray]]:
-    replica.run(batch)
-    params, graph = replica.describe(batch)
+    graph, params = replica.run(batch).graph, described(replica, batch)
     kept, held = kept_parameters(replica, batch, params, keep), replica.model.values()
     statuses: dict[str, str] = {}
 

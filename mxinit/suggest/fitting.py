@@ -34,7 +34,7 @@ OUTPUT_SHARE = 0.5
 
 def restart(draft: Draft) -> None:
     """Give the replica the draft's weights."""
-    draft.starter.start(draft.starter.values(draft.scheme(), 0))
+    draft.starter.replica.restart(draft.starter.values(draft.scheme(), 0))
 
 
 def wake_zeros(draft: Draft) -> None:

@@ -150,7 +150,8 @@ def _passes_a_signal(replica: Replica, batch: Batch, kept: Collection[str]) -> b
             outputs[0] = classic(to_mxnet(noise, replica.ctx))
         return outputs
 
-    with replica.holding({name: x for name, x in replica.model.values().items() if name in kept}):
+    real = replica.copies({name: x for name, x in replica.originals.items() if name in kept})
+    with replica.using({**replica.weights, **real}):
         replica.run(batch, visit, own_loss=False)
     entering = (_signal(x, batch.sample_axis) for x in arrays_in(batch.inputs))
     least = _LEAST_SIGNAL * min([1.0, *filter(None, entering)])

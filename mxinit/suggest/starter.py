@@ -7,7 +7,7 @@ from typing import Any
 import mxnet as mx
 from mxnet.ndarray import NDArray
 
-from ..replica import Replica
+from ..replica import Replica, described
 from ..replica.batch import Batch
 from ..schemes.initialize import draw
 from ..schemes.resolver import Resolver
@@ -22,7 +22,7 @@ class Starter:
         batch.require_finite()
         self.replica, self.batch, self.loss = replica, batch, loss
         self.graph = replica.run(batch, own_loss=loss is None).graph
-        self.params = replica.describe(batch)[0]
+        self.params = described(replica, batch)
         self.is_own_loss = loss is None and returns_its_loss(self.graph)
         self.kept = kept_parameters(replica, batch, self.params, keep)
         self.held = replica.model.values()
@@ -39,8 +39,3 @@ class Starter:
         mx.random.seed(seed)
         values = {**self._constants, **self.held}
         return {**values, **draw(resolver, values, seed, force=True)}
-
-    def start(self, values: dict[str, NDArray]) -> None:
-        """Give the replica new arrays with these values."""
-        self.replica.weights = {}
-        self.replica.load(values)

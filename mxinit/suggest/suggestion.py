@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..model import Model, open_model
-from ..replica import replicate
+from ..replica import Replica
 from ..schemes.scheme import Scheme
 from ..training.objective import Loss
 from ..worker import in_worker
@@ -50,7 +50,7 @@ def suggest(
 
 @in_worker
 def _suggest(model: Model, data: Sequence[Any], label: Any, loss: Loss | None, keep: Any) -> Scheme:
-    with replicate(model, improvise=True) as replica:
+    with Replica(model, improvise=True) as replica:
         return suggestion(Starter(replica, replica.batch(data, label), loss, keep))
 
 

@@ -1,107 +1,85 @@
-"""The user's batches, read once and only as far as needed, so that every trial sees the same."""
+"""The user's batches, read once and in the user's own thread, so that every trial sees the same."""
 
 from __future__ import annotations
 
 import math
-import random
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import mxnet as mx
-import numpy as np
 
-from ..arrays import form_of
+from ..arrays import arrays_in, map_arrays
 from ..errors import MxinitError
-from ..replica import Replica
-from ..replica.batch import Batch
-from ..worker import in_worker
+from ..graph.symbols import input_count
+from ..model import GluonModel, Model
+from ..replica.reading import is_data_batch
 
 MOST_BYTES = 1 << 30  # beyond this, trials go round the batches that were read
 
+#: The model's inputs and the label, as the user gave them.
+Item = tuple[tuple[Any, ...], Any]
 
-class Feed:
-    """A DataLoader, an `mx.io.DataIter`, or any iterable of `(data, label)`.
 
-    If the model takes more `inputs` than `data` has, the label is its last one.
+def read_items(
+    model: Model, batches: Any, has_loss: bool, steps: int, samples: int = 0
+) -> list[Item]:
+    """As many batches as there are `steps`, and then as many as hold `samples`, or all there are.
+
+    Without a loss, a block that takes more inputs than a batch has gets the label as its last.
     """
-
-    def __init__(self, batches: Any, seed: int, inputs: int = 0) -> None:
-        if not hasattr(batches, "__iter__") and not hasattr(batches, "__getitem__"):
-            raise MxinitError(f"batches must yield (data, label) pairs, but is {batches!r}")
-        self._batches, self._seed, self._inputs = batches, seed, inputs
-        self._source: Iterator[Any] | None = None
-        self._read: list[Batch] = []
-        self._bytes, self._is_complete = 0, False
-        self._states = np.random.RandomState(seed).get_state(), random.Random(seed).getstate()
-        first = self._next()
-        if first is None:
-            raise MxinitError("batches is empty; if it is a generator, it may have been used up")
-        #: The first batch as the user gave it: the model's inputs, and the label.
-        self.first = first
-
-    def get(self, replica: Replica, step: int) -> Batch:
-        """The batch of a step. After the last one comes the first again."""
-        while len(self._read) <= step and not self._is_complete:
-            pair = self._next() if self._read else self.first
-            if pair is not None:
-                self._read.append(replica.batch(*pair))
-                forms = map(form_of, self._read[-1].variables.values())
-                self._bytes += sum(math.prod(shape) * dtype.itemsize for shape, dtype, _ in forms)
-            self._is_complete = pair is None or self._bytes > MOST_BYTES
-        return self._read[step % len(self._read)]
-
-    @in_worker
-    def _next(self) -> tuple[tuple[Any, ...], Any] | None:
-        with self._own_randomness():
-            if self._source is None:
-                mx.random.seed(self._seed)
-                self._source = _from_the_start(self._batches)
-            item = next(self._source, None)
-        if item is None:
-            return None
-        data, label = _inputs_and_label(item, self._batches)
-        if len(data) < self._inputs and isinstance(data[0], mx.io.DataBatch):
-            return (*data[0].data, *data[0].label[: self._inputs - len(data[0].data)]), None
-        return ((*data, label), None) if len(data) < self._inputs else (data, label)
-
-    @contextmanager
-    def _own_randomness(self) -> Iterator[None]:
-        """A DataLoader shuffles with the global generators, which are the user's."""
-        users = np.random.get_state(), random.getstate()
-        np.random.set_state(self._states[0])
-        random.setstate(self._states[1])
-        try:
-            yield
-        finally:
-            self._states = np.random.get_state(), random.getstate()
-            np.random.set_state(users[0])
-            random.setstate(users[1])
+    if not hasattr(batches, "__iter__") and not hasattr(batches, "__getitem__"):
+        raise MxinitError(f"batches must yield (data, label) pairs, but is {batches!r}")
+    is_gluon = isinstance(model, GluonModel)
+    wanted = input_count(model.source) if is_gluon and not has_loss else 0
+    items: list[Item] = []
+    room = MOST_BYTES
+    _rewind(batches)
+    try:
+        for given in batches:
+            data, label = _inputs_and_label(given, batches, wanted)
+            items.append((data, label))
+            arrays = arrays_in([getattr(x, "data", x) if is_data_batch(x) else x for x in data])
+            room -= 4 * sum(math.prod(x.shape) for x in arrays if getattr(x, "stype", "") != "csr")
+            samples -= (arrays[0].shape[0] if arrays and arrays[0].shape else 1) * (
+                len(items) > steps
+            )
+            if room < 0 or (len(items) >= steps and samples <= 0):
+                break
+    finally:
+        _rewind(batches)
+    if not items:
+        raise MxinitError("batches is empty; if it is a generator, it may have been used up")
+    return items
 
 
-def _from_the_start(batches: Any) -> Iterator[Any]:
-    if type(batches) is mx.io.NDArrayIter:
-        # A copy, with an order of its own, leaves the user's ready for `fit`.
-        twin = object.__new__(mx.io.NDArrayIter)
-        vars(twin).update(vars(batches), shuffle=False)
-        twin.hard_reset()
-        return twin
+def one_or_many(data: Sequence[Any], label: Any, batches: Any) -> None:
+    """Raise if the data is given twice."""
+    if batches is not None and (data or label is not None):
+        raise MxinitError("pass either a batch and its label, or batches=, and not both")
+
+
+def _rewind(batches: Any) -> None:
     if isinstance(batches, mx.io.DataIter):
         batches.reset()
-    return iter(batches)
 
 
-def _inputs_and_label(item: Any, batches: Any) -> tuple[tuple[Any, ...], Any]:
-    if isinstance(item, mx.io.DataBatch):
-        names = {
-            key: getattr(item, key) or getattr(batches, key, None)
-            for key in ("provide_data", "provide_label")
-        }
-        return (mx.io.DataBatch(item.data, item.label, bucket_key=item.bucket_key, **names),), None
+def own_batch(batch: Any, iterator: Any = None) -> mx.io.DataBatch:
+    """A DataBatch with arrays of its own, as an iterator may fill the same ones again."""
+    data, labels = ([x.copy() for x in arrays or ()] for arrays in (batch.data, batch.label))
+    keys = ("provide_data", "provide_label")
+    names = {key: getattr(batch, key, None) or getattr(iterator, key, None) for key in keys}
+    return mx.io.DataBatch(data, labels, bucket_key=getattr(batch, "bucket_key", None), **names)
+
+
+def _inputs_and_label(item: Any, batches: Any, wanted: int) -> Item:
+    if is_data_batch(item):
+        item = own_batch(item, batches)
+        inputs = (*item.data, *item.label)[:wanted] if len(item.data) < wanted else (item,)
+        return inputs, None
+    item = item if isinstance(batches, (list, tuple)) else map_arrays(lambda x: x.copy(), item)
     if not isinstance(item, (list, tuple)) or hasattr(item, "_fields"):
         return (item,), None
-    if len(item) != 2:  # a DataLoader over several arrays, of which the last is the label
-        return (tuple(item), None) if len(item) == 1 else (tuple(item[:-1]), item[-1])
-    data, label = item
-    several = isinstance(data, (list, tuple)) and not hasattr(data, "_fields")
-    return tuple(data) if several else (data,), label
+    if len(item) == 2 and isinstance(item[0], (list, tuple)) and not hasattr(item[0], "_fields"):
+        item = (*item[0], item[1])
+    # A DataLoader over several arrays, of which the last is the label.
+    return (tuple(item), None) if len(item) <= max(wanted, 1) else (tuple(item[:-1]), item[-1])

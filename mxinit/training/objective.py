@@ -15,20 +15,26 @@ from mxnet.ndarray import NDArray
 from ..arrays import arrays_in, as_numpy, classic, is_float
 from ..errors import MxinitError, cause
 from ..graph.graph import Graph
-from ..graph.nodes import Node, evaluate
+from ..graph.nodes import evaluate
 from ..replica.batch import Batch
 from ..replica.replica import Replica
+from .loss_layers import LossLayer
 
 Loss = Callable[..., Any]
 
 
 @dataclass(frozen=True)
 class Objective:
-    """The `terms` to descend. `scale` times the gradient of their sum is that of the mean loss."""
+    """The `terms` to descend. A Gluon loop would divide their gradient by `count`."""
 
     terms: list[NDArray]
-    scale: float
-    value: Callable[[], float]  # the mean loss; calling it waits for the engine
+    count: int
+    #: The mean loss, and the factor that turns the terms' gradient into its. It waits for them.
+    measure: Callable[[], tuple[float, float]]
+
+    def value(self) -> float:
+        """The mean loss."""
+        return self.measure()[0]
 
 
 def has_loss_layers(replica: Replica) -> bool:
@@ -37,12 +43,20 @@ def has_loss_layers(replica: Replica) -> bool:
 
 
 def returns_its_loss(graph: Graph) -> bool:
-    """Whether the model compares its last layer with an input, and returns the result."""
+    """Whether the model compares its last layer with an input, and returns the result.
+
+    A custom operator at the end may make a gradient of its own, of which its output says nothing.
+    """
     after = graph.downstream(graph.heads)
     made = graph.downstream(node for node in graph.flow if node.weight)
     reads = (s for node in after for s in node.sources if s not in made and not s.weight)
     first = graph.outputs[0] if graph.outputs else None
-    if first not in after or len([node for node in graph.flow if node.op == "null"]) < 2:
+    if (
+        not first
+        or first not in after
+        or first.op == "Custom"
+        or len([node for node in graph.flow if node.op == "null"]) < 2
+    ):
         return False
     linear = ("add", "multiply", "scale", "identity", "reshape")
     is_rescaled_output = all(node.kind in linear for node in after if node.carries_data)
@@ -52,7 +66,13 @@ def returns_its_loss(graph: Graph) -> bool:
 def objective(replica: Replica, result: Any, batch: Batch, loss: Loss | None) -> Objective:
     """`loss(result, label)`; without a loss, the model's loss layers or else its outputs."""
     if loss is None and has_loss_layers(replica):
-        return _of_loss_layers(replica, arrays_in(result), batch)
+        known = {**replica.weights, **batch.variables}
+        layers = [
+            (LossLayer(node), out, evaluate(list(zip(node.inputs, node.ports))[1:], {}, known))
+            for node, out in zip(replica.graph.outputs, arrays_in(result))
+            if node.kind == "loss"
+        ]
+        return layers_objective(layers, batch.size)
     output = result
     with replica.recording():
         if loss is None:
@@ -60,17 +80,20 @@ def objective(replica: Replica, result: Any, batch: Batch, loss: Loss | None) ->
             result = [array for array, node in pairs if node.kind != "stop"]
         else:
             result = _call(loss, result, batch.label)
+        if isinstance(loss, LossLayer):
+            return layers_objective([(loss, result, [batch.label])], batch.size)
         terms = [classic(term) for term in arrays_in(result) if is_float(term)]
         if not terms:
             raise MxinitError("the loss has to be an NDArray of floats")
         size = terms[0].size
         terms = [term if term.size == size else term * (size / term.size) for term in terms]
 
-    def value() -> float:
+    def measure() -> tuple[float, float]:
         with _failing_loss(output, batch.label):
-            return float(sum(as_numpy(term).sum(dtype=np.float64) for term in terms)) / size
+            total = float(sum(as_numpy(term).sum(dtype=np.float64) for term in terms))
+        return total / size, 1 / size
 
-    return Objective(terms, 1 / size, value)
+    return Objective(terms, size, measure)
 
 
 def hybridized(loss: Loss | None) -> Loss | None:
@@ -117,47 +140,18 @@ def _failing_loss(result: Any, label: Any) -> Iterator[None]:
         raise MxinitError(message) from error
 
 
-def _of_loss_layers(replica: Replica, outputs: list[NDArray], batch: Batch) -> Objective:
-    layers = {n: out for n, out in zip(replica.graph.outputs, outputs) if n.kind == "loss"}
+def layers_objective(
+    layers: list[tuple[LossLayer, NDArray, list[NDArray]]], count: int
+) -> Objective:
+    """For each loss layer its output and its labels. The first layer sets the scale."""
 
-    def value() -> float:
-        known, total = {**replica.weights, **batch.variables}, 0.0
-        for node, output in layers.items():
-            labels = evaluate(list(zip(node.inputs, node.ports))[1:], {}, known)
-            values = [as_numpy(array).astype(np.float64) for array in (output, *labels)]
-            total += node.number("grad_scale", 1) * float(_layer_loss(node, *values).mean())
-        return total
+    def measure() -> tuple[float, float]:
+        found = [
+            layer.losses(*map(as_numpy, (output, *labels))) for layer, output, labels in layers
+        ]
+        return sum(total for total, _ in found) / found[0][1], 1 / found[0][1]
 
-    return Objective(list(map(classic, layers.values())), 1 / batch.size, value)  # as `fit` scales
-
-
-def _layer_loss(node: Node, output: np.ndarray, label: np.ndarray | None = None) -> np.ndarray:
-    """These operators give only the gradient of their loss, and never its value."""
-    if label is None:
-        return output
-    if node.op not in ("SoftmaxOutput", "SVMOutput"):
-        label = label.reshape(output.shape)
-        if node.op == "LogisticRegressionOutput":
-            return -label * _log(output) - (1 - label) * _log(1 - output)
-        error = np.abs(output - label)
-        return error if node.op == "MAERegressionOutput" else error**2 / 2
-    if label.shape == output.shape:
-        return -(label * _log(output)).sum(axis=1)
-    scores = np.moveaxis(output, 1, -1) if node.flag("multi_output") else output
-    scores, classes = scores.reshape(label.size, -1), label.reshape(-1, 1)
-    if node.op == "SVMOutput":
-        signs = np.where(np.arange(scores.shape[1]) == classes, 1, -1)
-        hinge = np.maximum(node.number("margin", 1) - signs * scores, 0)
-        return (hinge if node.flag("use_linear") else hinge**2).sum(axis=1)
-    if node.flag("use_ignore"):
-        used = classes[:, 0] != node.number("ignore_label", -1)
-        scores, classes = scores[used], classes[used]
-    places = np.minimum(np.maximum(classes[:, 0].astype(int), 0), scores.shape[1] - 1)
-    return -_log(scores[np.arange(len(places)), places]) if len(places) else np.zeros(1)
-
-
-def _log(chances: np.ndarray) -> np.ndarray:
-    return np.log(np.maximum(chances, 1e-30))
+    return Objective([classic(output) for _, output, _ in layers], count, measure)
 
 
 def backward(heads: Sequence[NDArray], seeds: Sequence[NDArray] | None = None) -> bool:

@@ -1,65 +1,68 @@
-"""Train a replica with one of MXNet's optimizers."""
+"""Train a replica, with the step that the user's own loop would take."""
 
 from __future__ import annotations
 
 import mxnet as mx
+from mxnet.ndarray import NDArray
 
 from ..arrays import is_float
 from ..errors import MxinitError, cause
+from ..replica import Replica
 from ..replica.batch import Batch
-from ..replica.replica import Replica
 from ..worker import check_cancelled
-from .objective import Loss, gradient_of, objective
+from .objective import Loss, Objective, gradient_of, objective
+from .optimizer import Stepping
 from .updates import Updater
 
 
 class Training:
-    """One run, from the replica's present weights, which it takes over.
-
-    Several runs can take turns on one replica. Each starts with a fresh copy of `optimizer`.
-    """
+    """One run, from copies of the values in `start`. Several can take turns on one replica."""
 
     def __init__(
         self,
         replica: Replica,
         loss: Loss | None,
-        optimizer: mx.optimizer.Optimizer,
-        compiled: bool = True,
+        start: dict[str, NDArray],
+        stepping: Stepping,
+        rate: float,
     ) -> None:
-        self._replica, self._loss, self._compiled = replica, loss, compiled
-        self.weights = replica.weights
-        self.names = sorted(  # as a Trainer has them, since Nadam's steps depend on their order
-            name
-            for name, array in self.weights.items()
-            if replica.declared[name].trainable and is_float(array)
-        )
+        self._replica, self._loss, self._stepping = replica, loss, stepping
+        self.weights = replica.copies(start)
+        self.names = {
+            index: name
+            for name, index in stepping.indices.items()
+            if name in start and replica.declared[name].trainable and is_float(self.weights[name])
+        }
         if not self.names:
             raise MxinitError("the model has no trainable parameter")
-        self._update = Updater(replica, self.names, optimizer)
-        self.optimizer = self._update.optimizer
-        self.gradients: dict[str, mx.nd.NDArray] = {}
-        self._last: Batch | None = None
-        self._unharmed: Batch | None = None  # a batch that recurs, and that a step left as it was
+        optimizer = stepping.optimizer(rate)
+        self._rescale = optimizer.rescale_grad
+        self._update = Updater(self.weights, self.names, optimizer, stepping.is_elementwise)
+        with replica.using(self.weights):
+            self._forward = replica.trainee(own_loss=loss is None)
+        self.gradients: dict[str, NDArray] = {}
+        #: The n of `trainer.step(n)` on the first batch.
+        self.divisor = 0
 
-    def step(self, given: Batch) -> float:
-        """Take one step. Returns the mean loss on the `given` batch before it."""
+    def objective(self, batch: Batch) -> Objective:
+        """A forward pass in training mode, on a copy that the user's code is free to change."""
         check_cancelled()
-        self._replica.weights = self.weights
-        is_safe = given is self._unharmed or not (self._loss or self._replica.may_change_its_batch)
-        batch = given if is_safe else given.copy()
-        result = self._replica.forward(batch, self._loss is None, self._compiled)
-        goal = objective(self._replica, result, batch, self._loss)
-        self.optimizer.rescale_grad = goal.scale
+        batch = batch.copy()
+        with self._replica.using(self.weights):
+            return objective(self._replica, self._forward(batch), batch, self._loss)
+
+    def step(self, batch: Batch) -> float:
+        """Take one step. Returns the mean loss on `batch` before it."""
+        goal = self.objective(batch)
+        divisor = self._stepping.divisor(goal.count, batch.size)
+        self._update.optimizer.rescale_grad = self._rescale / divisor
+        self.divisor = self.divisor or divisor
         try:
             mx.autograd.backward(goal.terms)
-            found = (gradient_of(self.weights[name]) for name in self.names)
-            reached = {index: grad for index, grad in enumerate(found) if grad is not None}
+            found = {index: gradient_of(self.weights[name]) for index, name in self.names.items()}
+            reached = {index: grad for index, grad in found.items() if grad is not None}
             self._update(reached)
         except mx.MXNetError as error:
             raise MxinitError(f"the training step failed: {cause(error)}") from error
         self.gradients = {self.names[index]: gradient for index, gradient in reached.items()}
-        value = goal.value()
-        if given is self._last and not is_safe and batch.equals(given):
-            self._unharmed = given
-        self._last = given
-        return value
+        return goal.value()

@@ -57,8 +57,8 @@ class Tail:
         run = replica.run(batch, keep, loss is None)
         self._batch, self._form = batch, map_arrays(lambda _: np.empty(0), run.result)
         self.now = {node: self._given[node][0].asnumpy() for node in starts if node in self._given}
-        axes = axes_of(graph.flow, batch.sample_axis)
-        self._units = {node: axes[node][1] % len(node.shape) for node in self.now}
+        self.axes = axes_of(graph.flow, batch.sample_axis)
+        self._units = {node: self.axes[node][1] % len(node.shape) for node in self.now}
         labels = list(map(as_numpy, arrays_in(batch.label)))
         self.has_one_label = bool(labels) and all(x.min() == x.max() for x in labels)
         widths = [node.shape[axis] for node, axis in self._units.items()]
@@ -74,15 +74,18 @@ class Tail:
         value = self._objective(values, self._with(labels) if labels else self._batch)[0].value()
         return value if math.isfinite(value) else math.inf
 
+    def loss_on(self, batch: Batch, values: Values) -> float:
+        """The mean loss on another batch of the same shape, if the outputs were `values`."""
+        return self._objective(values, batch, recompute=True)[0].value()
+
     def slope(self, values: Values) -> tuple[float, Values]:
         """The mean loss at `values`, and its gradient."""
         goal, arrays = self._objective(values, self._batch, differentiable=True)
         backward(goal.terms)
         found = {node: gradient_of(array) for node, array in arrays.items()}
-        return goal.value(), {
-            node: np.zeros(node.shape)
-            if slope is None
-            else goal.scale * as_numpy(slope).astype(float)
+        value, scale = goal.measure()
+        return value, {
+            node: np.zeros(node.shape) if slope is None else scale * as_numpy(slope).astype(float)
             for node, slope in found.items()
         }
 
@@ -95,13 +98,18 @@ class Tail:
 
         return replace(self._batch, label=map_arrays(changed, self._batch.label))
 
-    def _objective(self, values: Values, batch: Batch, differentiable: bool = False) -> Any:
+    def _objective(
+        self, values: Values, batch: Batch, differentiable: bool = False, recompute: bool = False
+    ) -> Any:
         check_cancelled()
         replica, graph = self._replica, self._replica.graph
         arrays = {n: to_mxnet(x.astype(self.now[n].dtype), replica.ctx) for n, x in values.items()}
         if differentiable:
             make_variables(list(arrays.values()), [allocate(form_of(x)) for x in arrays.values()])
-        given = {**self._given, **{n: [x, *self._given[n][1:]] for n, x in arrays.items()}}
+        given = {
+            **({} if recompute else self._given),
+            **{n: [x, *self._given[n][1:]] for n, x in arrays.items()},
+        }
         if self._reseeds:
             mx.random.seed(0)
         variables = {**replica.weights, **batch.variables}
@@ -222,3 +230,13 @@ class Tail:
         losses.update({power: at(power) for power in (best - 1, best + 1)})
         best = min(losses, key=losses.__getitem__)
         return {node: 2.0**best * step for node, step in way.items()}, losses[best]
+
+    def floor(self, start: Values, enough: float) -> float:
+        """The least loss that freely chosen outputs reach from `start`, or one below `enough`."""
+        lowest = math.inf
+        for _ in range(3):
+            step, lowest = self.free_descent(start, start, by_sign=True)
+            if not step or lowest <= enough:
+                break
+            start = {node: start[node] + step[node] for node in start}
+        return lowest

@@ -1,25 +1,13 @@
-"""Short training runs on a replica, and what their losses say."""
+"""The losses of a short training run, and the one search for a rate."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-import mxnet as mx
 import numpy as np
-from mxnet.ndarray import NDArray
-
-from ..arrays import classic
-from ..errors import MxinitError, cause, choice
-from ..graph.axes import axes_of
-from ..graph.nodes import Node, Operator
-from ..replica import Replica
-from ..replica.batch import Batch
-from ..replica.capture import Visitor, just_run
-from .objective import Loss, objective
-from .steps import Training
 
 FEW_STEPS = 6  # in fewer, one hard batch looks like divergence
 
@@ -31,7 +19,9 @@ class Trial:
     name: str
     rate: float
     losses: list[float] = field(default_factory=list)
-    training: Training | None = None  # while it can go on
+    #: Where batches recur: after some numbers of steps, the loss on each that was held out.
+    held_out: dict[int, list[float]] = field(default_factory=dict)
+    state: Any = None  # with which it can go on
 
     @property
     def has_exploded(self) -> bool:
@@ -39,78 +29,62 @@ class Trial:
         first, last = self.losses[0], self.losses[-1]
         return not math.isfinite(last) or last - first > 1e3 * (abs(first) + 1)
 
-    def score(self, steps: int | None = None) -> float:
-        """The mean loss over the last 30% of `steps`."""
-        steps = steps or len(self.losses)
-        if self.has_exploded or len(self.losses) < steps:
-            return math.inf
-        return float(np.mean(self.losses[int(0.7 * steps) : steps]))
+    @property
+    def is_wild(self) -> bool:
+        """Whether the loss has ever been twice what it was at first."""
+        return self.has_exploded or max(self.losses) > self.losses[0] + abs(self.losses[0])
 
     @property
     def diverges(self) -> bool:
         """Whether the loss has ended well above where it began."""
-        has_risen = self.score() > self.losses[0] + 0.5 * abs(self.losses[0])
-        return self.has_exploded or (has_risen and len(self.losses) >= FEW_STEPS)
+        if self.has_exploded or len(self.losses) < FEW_STEPS:
+            return self.has_exploded
+        return bool(np.mean(self.latest()) > self.losses[0] + 0.5 * abs(self.losses[0]))
 
-    def run(self, batches: Callable[[int], Batch], steps: int, tick: Callable[[], Any]) -> None:
-        """Go on until there have been `steps` in all, or the loss explodes."""
-        assert self.training
-        while len(self.losses) < steps and not (self.losses and self.has_exploded):
-            self.losses.append(self.training.step(batches(len(self.losses))))
-            tick()
+    def latest(self, steps: int | None = None) -> list[float]:
+        """The training losses over the last 30% of `steps`."""
+        return self.losses[window(steps or len(self.losses))]
+
+    def unseen(self, steps: int | None = None) -> list[float]:
+        """After `steps`, the loss on each of some batches that it had not trained on."""
+        return self.held_out.get(steps or len(self.losses)) or self.latest(steps)
+
+    def score(self, steps: int | None = None) -> float:
+        """The mean of `unseen`; infinite if the trial has exploded, or has not come so far."""
+        if self.has_exploded or len(self.losses) < (steps or 0):
+            return math.inf
+        return float(np.nan_to_num(np.mean(self.unseen(steps)), nan=math.inf, posinf=math.inf))
+
+
+def window(steps: int) -> slice:
+    """The last 30% of a run."""
+    return slice(int(0.7 * steps), steps)
 
 
 def notches(rate: float, count: int) -> float:
     """The rate `count` half decades away, where 1, 3, 10 and so on are half a decade apart."""
-    place = round(2 * math.log10(rate)) + count
+    place = round(2 * math.log10(rate or 1e-8)) + count
     return float(f"{3 if place % 2 else 1}e{place // 2}")
 
 
-def make_optimizer(name: Any, settings: dict[str, Any] | None) -> mx.optimizer.Optimizer:
-    """One of MXNet's optimizers, by its name."""
-    name = choice("optimizer", name, mx.optimizer.Optimizer.opt_registry)
-    try:
-        return mx.optimizer.create(name, **(settings or {}))
-    except (TypeError, AssertionError) as error:
-        raise MxinitError(f"{name} does not take these optimizer_params: {cause(error)}") from None
+def climb(
+    trial_at: Callable[[float], Trial | None], rate: float, stride: int, steps: int
+) -> Trial | None:
+    """Try rates around `rate`, and further out while the loss improves there. Returns the best.
 
-
-def set_rate(optimizer: mx.optimizer.Optimizer, rate: float) -> None:
-    """Give `optimizer` a rate. A schedule keeps its shape, and peaks at that rate."""
-    optimizer.lr, schedule = rate, optimizer.lr_scheduler
-    if schedule:
-        for key in {"base_lr", "base_lr_orig", "warmup_final_lr"} & vars(schedule).keys():
-            setattr(schedule, key, rate)
-
-
-def mean_loss(
-    replica: Replica, batches: Sequence[Batch], loss: Loss | None, visit: Visitor = just_run
-) -> float:
-    """The loss with the replica's present weights."""
-    passes = (replica.run(batch, visit, loss is None) for batch in batches)
-    return float(np.mean([objective(replica, p.result, p.batch, loss).value() for p in passes]))
-
-
-def use_of_the_input(
-    replica: Replica, batches: Sequence[Batch], loss: Loss | None, real: float | None = None
-) -> float:
-    """By what share the loss, which is `real`, rises when each sample gets another one's output.
-
-    A net that has learned only the labels' average scores 0, whatever its loss is.
+    `trial_at` gives a trial that has had `steps`, or None if there is no room for one.
     """
-    axes = axes_of(replica.graph.flow, batches[0].sample_axis)
-    # Each by another step, or two towers that are matched with each other would stay matched.
-    exits = {node: place for place, node in enumerate(replica.graph.exits)}
-
-    def shifted(node: Node, inputs: list[NDArray], run: Operator) -> list[NDArray]:
-        outputs = run(inputs)
-        if node in exits:
-            axis = axes[node][0]
-            count = outputs[0].shape[axis]
-            order = np.roll(np.arange(count), 1 + exits[node] % max(count - 1, 1))
-            outputs[0] = mx.nd.take(classic(outputs[0]), mx.nd.array(order), axis)
-        return outputs
-
-    real = mean_loss(replica, batches, loss) if real is None else real
-    confused = mean_loss(replica, batches, loss, shifted)
-    return (confused - real) / (abs(confused) or 1) if exits else 1.0
+    tried: dict[int, Trial] = {}
+    place, best = 0, 0
+    while abs(place) <= 20 and (trial := trial_at(notches(rate, place))):
+        tried[place] = trial
+        # Rates that are too low to make any difference tie, and the way on from them is up.
+        best = min(tried, key=lambda at: (float(f"{tried[at].score(steps):.5g}"), -at))
+        low, high = min(tried), max(tried)
+        if tried[best].diverges or tried[low].is_wild or best == low < high:
+            place = low - stride
+        elif best == high:
+            place = high + stride
+        else:
+            break
+    return tried.get(best)

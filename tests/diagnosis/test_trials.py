@@ -7,7 +7,7 @@ import mxinit
 from mxinit import Kaiming, diagnose
 from mxinit.diagnosis.diagnose import Examination
 from mxinit.model import open_model
-from mxinit.replica import replicate
+from mxinit.replica import Replica
 from mxinit.training.trials import mean_loss
 from mxinit.worker import in_worker
 
@@ -258,7 +258,7 @@ def test_a_start_that_hides_the_noise_leaves_it_seeded_for_the_next_start():
 
     @in_worker
     def losses():
-        with replicate(open_model(net)) as replica:
+        with Replica(open_model(net)) as replica:
             batch = replica.batch([X], Y)
             Examination(replica, batch, CE, None)
             replica.load({net[1].weight.name: mx.nd.random.normal(shape=net[1].weight.shape)})

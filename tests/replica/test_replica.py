@@ -8,7 +8,7 @@ import threading
 import mxinit
 from mxinit import Constant, MxinitError, initialize, record
 from mxinit.model import open_model
-from mxinit.replica import replicate
+from mxinit.replica import Replica
 from mxinit.worker import in_worker
 
 import mxnet as mx
@@ -193,7 +193,7 @@ def test_a_symbols_default_states_follow_its_context_and_dtype():
 
     @in_worker
     def run():
-        with replicate(open_model(module)) as replica:
+        with Replica(open_model(module)) as replica:
             visit = lambda node, xs, run: contexts.update(x.context for x in xs) or run(xs)  # noqa: E731
             replica.run(replica.batch([np.ones((7, 3, 5))]), visit)
 

@@ -2,7 +2,7 @@
 
 import mxinit
 from mxinit.model import open_model
-from mxinit.replica import replicate
+from mxinit.replica import Replica
 from mxinit.training.objective import hybridized
 from mxinit.training.steps import Training
 from mxinit.worker import in_worker
@@ -26,7 +26,7 @@ def ready(net, x, **settings):
 
 @in_worker
 def trained(model, data, label, loss, steps, name="sgd", **settings):
-    with replicate(open_model(model)) as replica:
+    with Replica(open_model(model)) as replica:
         batch = replica.batch(data, label)
         replica.run(batch, own_loss=loss is None)
         run = Training(replica, loss, mx.optimizer.create(name, **settings))
@@ -104,7 +104,7 @@ def test_every_optimizer_takes_a_trainers_steps_also_when_one_skips_a_layer(name
 
     @in_worker
     def on_a_replica():
-        with replicate(open_model(net)) as replica:
+        with Replica(open_model(net)) as replica:
             batches = [replica.batch([x], y) for x in inputs]
             replica.run(batches[0])
             run = Training(replica, CE, mx.optimizer.create(name, **settings))

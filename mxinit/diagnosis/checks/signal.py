@@ -3,41 +3,35 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from itertools import takewhile
+from collections.abc import Callable, Iterable
+from functools import wraps
 
-from ..graph.nodes import WEIGHTED
-from ..recording.trace import LayerStats, Trace
-from . import thresholds as limit
-from .findings import ERROR, WARNING, Finding
+from ...graph.nodes import WEIGHTED
+from ...recording.record import outputs_of
+from ...recording.statistics import share_of_one_feature
+from ...recording.trace import LayerStats, ParamStats
+from .. import thresholds as limit
+from ..examination import Examination, Route
+from ..findings import ERROR, WARNING, Finding
 
 _LARGER = "Use larger weights: Kaiming() before ReLU, Orthogonal() before tanh, or mxinit.suggest."
 _SMALLER = "Use smaller weights, start residual branches at zero, or use mxinit.suggest."
 
 
-class Route:
-    """The layers on the way to one output. The last weighted one may be zero on purpose.
+def _on_each_route(
+    check: Callable[[Route], Finding | None],
+) -> Callable[[Examination], Finding | None]:
+    """The check of all outputs. An error comes before a warning."""
 
-    `body` has those before it, less pooling, which averages signal away by design, and less those
-    whose scale a norm layer undoes.
-    """
+    @wraps(check)
+    def on_each(exam: Examination) -> Finding | None:
+        found = filter(None, map(check, exam.routes))
+        return min(found, key=lambda finding: finding.severity != ERROR, default=None)
 
-    def __init__(self, names: Sequence[str], trace: Trace, is_varied: bool) -> None:
-        by_name = {layer.name: layer for layer in trace.layers}
-        self.trace, self.is_varied = trace, is_varied
-        self.layers = list(takewhile(lambda x: math.isfinite(x.std), (by_name[n] for n in names)))
-        weighted = [place for place, layer in enumerate(self.layers) if layer.kind in WEIGHTED]
-        end = weighted[-1] if weighted else len(self.layers)
-        self.hidden, self.tail = self.layers[:end], self.layers[end:]
-        self.body = [
-            x for x in self.hidden if x.kind not in ("pool", "softmax") and not x.feeds_norm
-        ]
-
-    def signal(self, layer: LayerStats) -> float:
-        """What the layer says about the input, as far as the batch can show that."""
-        return layer.signal if self.is_varied and layer.signal is not None else layer.std
+    return on_each
 
 
+@_on_each_route
 def exploding_signal(route: Route) -> Finding | None:
     """The first layer whose signal is too large, if that lasts to the end."""
     end = _first(route.body[-1:], lambda x: route.signal(x) > limit.MOST_SIGNAL)
@@ -55,6 +49,7 @@ def exploding_signal(route: Route) -> Finding | None:
     return Finding("exploding_signal", severity, layer.name, route.signal(layer), message)
 
 
+@_on_each_route
 def vanishing_signal(route: Route) -> Finding | None:
     """The first layer whose values are too small, if that lasts to the end."""
     end = _first(route.body[-1:], lambda x: route.signal(x) < limit.LEAST_SIGNAL)
@@ -70,6 +65,7 @@ def vanishing_signal(route: Route) -> Finding | None:
     return Finding("vanishing_signal", severity, layer.name, route.signal(layer), message)
 
 
+@_on_each_route
 def collapsed(route: Route) -> Finding | None:
     """The first layer that gives all inputs nearly the same output, if that lasts to the end."""
 
@@ -90,6 +86,7 @@ def collapsed(route: Route) -> Finding | None:
     return Finding("collapsed", ERROR, layer.name, route.signal(layer), message)
 
 
+@_on_each_route
 def alike_tokens(route: Route) -> Finding | None:
     """The first layer at which the positions of a sequence have become nearly the same."""
 
@@ -109,6 +106,7 @@ def alike_tokens(route: Route) -> Finding | None:
     return Finding("collapsed", ERROR, layer.name, share(layer), message)
 
 
+@_on_each_route
 def constant_output(route: Route) -> Finding | None:
     """A function after the last layer that turns every input into the same output."""
     if not (route.is_varied and route.tail and route.tail[0].signal):
@@ -123,14 +121,10 @@ def constant_output(route: Route) -> Finding | None:
     return Finding("collapsed", ERROR, layer.name, 0.0, message)
 
 
-def is_mostly_dead(layer: LayerStats) -> bool:
-    """Whether it is a rectifier of which nearly all units are off for the whole batch."""
-    return layer.is_rectifier and layer.dead > limit.MOST_DEAD
-
-
+@_on_each_route
 def dead_units(route: Route) -> Finding | None:
     """The first rectifier that is mostly dead."""
-    layer = _first(route.layers, is_mostly_dead)
+    layer = _first(route.layers, lambda x: x.is_rectifier and x.dead > limit.MOST_DEAD)
     return dead_layer(layer) if layer else None
 
 
@@ -147,6 +141,7 @@ def dead_layer(layer: LayerStats) -> Finding:
     return Finding("dead_units", ERROR, layer.name, layer.dead, message)
 
 
+@_on_each_route
 def saturated(route: Route) -> Finding | None:
     """The first bounded activation, or attention, that sits on its flat ends."""
     attention = [x for x in route.trace.layers if x.kind == "softmax" and x.is_hidden]
@@ -167,6 +162,7 @@ def saturated(route: Route) -> Finding | None:
     )
 
 
+@_on_each_route
 def duplicate_units(route: Route) -> Finding | None:
     """The first hidden layer most of whose units are copies of each other."""
     layer = _first(route.hidden, lambda x: x.kind in WEIGHTED and x.copies > limit.MOST_COPIES)
@@ -180,6 +176,7 @@ def duplicate_units(route: Route) -> Finding | None:
     return Finding("duplicate_units", ERROR, layer.name, layer.copies, message)
 
 
+@_on_each_route
 def gradient_through_depth(route: Route) -> Finding | None:
     """The gradient at the first layer, against that at the last hidden one."""
     layers = [layer for layer in route.body if layer.grad_norm is not None]
@@ -207,26 +204,39 @@ def gradient_through_depth(route: Route) -> Finding | None:
     return Finding(kind, WARNING, layer.name, ratios[layer], message)
 
 
-CHECKS = (
-    *(duplicate_units, dead_units, saturated, exploding_signal, collapsed, alike_tokens),
-    *(constant_output, vanishing_signal, gradient_through_depth),
-)
+def one_feature(exam: Examination) -> Finding | None:
+    """Weights that lean one way, so that by the end all units follow a single feature.
 
+    That alone is no fault: the input may have just one, and a trained net may need no more.
+    """
+    replica, seen = exam.replica, exam.seen
 
-def along_main_paths(trace: Trace, is_varied: bool) -> tuple[list[Finding], list[str]]:
-    """The findings of all these checks, and those that could not run."""
-    routes = [Route(names, trace, is_varied) for names in trace.paths]
-    found = [finding for route in routes for check in CHECKS if (finding := check(route))]
-    skipped = []
-    if not any(route.body for route in routes):
-        skipped.append("the signal and the gradient through depth, as there is no hidden layer.")
-    elif not any(route.body and route.body[-1].grad_norm for route in routes):
-        reason = " ".join(trace.notes).removeprefix("No gradients: ")
-        reason = reason or "none gets past the last layer yet."
-        skipped.append(f"vanishing and exploding gradients, as {reason}")
-    if not is_varied:
-        skipped.append("collapsed outputs: pass a batch of different samples.")
-    return found, skipped
+    def leans(param: ParamStats) -> bool:
+        by_chance = limit.LEAN_BY_CHANCE / math.sqrt(replica.weights[param.name].size)
+        is_weight = replica.declared[param.name].role == "weight"
+        return is_weight and abs(param.mean) > max(limit.MOST_LEAN, by_chance) * param.std > 0
+
+    leaning = {param.layer: param for param in filter(leans, seen.trace.params)}
+    nodes = {name: node for node, name in seen.names.items()}
+    suspects = {}
+    for route in exam.routes:
+        first = next((leaning[x.name] for x in route.hidden if x.name in leaning), None)
+        if first and route.body:
+            suspects[nodes[route.body[-1].name]] = first
+    outputs = outputs_of(replica, exam.batch, exam.own_loss, list(suspects)) if suspects else {}
+    for end, values in outputs.items():
+        param = suspects[end]
+        share = share_of_one_feature(values, *seen.axes[end])
+        if share > limit.MOST_OF_ONE_FEATURE:
+            message = (
+                f"{param.path} has a mean of {param.mean:.2g} beside a std of {param.std:.2g}, so "
+                f"the units of {param.layer} all compute about the same sum. At {seen.names[end]}, "
+                f"one feature makes up {share:.2%} of their variation. Start from weights with "
+                "mean 0, such as Kaiming()."
+            )
+            severity = ERROR if share > limit.HOPELESS_ONE_FEATURE else WARNING
+            return Finding("duplicate_units", severity, param.layer or param.path, share, message)
+    return None
 
 
 def _first(layers: Iterable[LayerStats], test: Callable[[LayerStats], bool]) -> LayerStats | None:

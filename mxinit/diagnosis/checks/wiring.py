@@ -9,42 +9,47 @@ import mxnet as mx
 import numpy as np
 from mxnet.ndarray import NDArray
 
-from ..arrays import arrays_in, as_numpy, classic, map_arrays, to_mxnet
-from ..graph.nodes import Node, Operator, upstream
-from ..recording.record import Recording, outputs_of, project
-from ..recording.statistics import order_along
-from ..replica import Replica
-from ..replica.batch import Batch
-from ..training.objective import Loss
-from ..training.steps import Training
-from . import thresholds as limit
-from .findings import ERROR, WARNING, Finding
-from .signal import dead_layer
+from ...arrays import arrays_in, as_numpy, classic, map_arrays, to_mxnet
+from ...graph.nodes import Node, Operator, upstream
+from ...recording.record import Recording, outputs_of, project
+from ...recording.statistics import order_along
+from ...replica import Replica
+from ...replica.batch import Batch
+from ...training.optimizer import Stepping
+from ...training.steps import Training
+from .. import thresholds as limit
+from ..examination import Examination
+from ..findings import ERROR, WARNING, Finding
+from .signal import collapsed, dead_layer, dead_units, vanishing_signal
 
+_SIGNAL_LOST = (dead_units, vanishing_signal, collapsed)
 _LAYOUT = "A recurrent layer's default layout is TNC: for (batch, time, features), pass 'NTC'."
 
 
-def no_gradient(
-    replica: Replica, batch: Batch, loss: Loss | None, seen: Recording
-) -> Finding | None:
+def no_gradient(exam: Examination) -> Finding | None:
     """Weights that get no gradient, even after a few steps in which a zero could wake up."""
-    trace, graph = seen.trace, replica.graph
+    replica, seen, trace, graph = exam.replica, exam.seen, exam.trace, exam.replica.graph
     if trace.params and not any(param.trainable for param in trace.params):
         message = "No parameter is trainable: all have grad_req='null' or lr_mult=0, or are fixed."
         return Finding("no_gradient", ERROR, trace.layers[0].name, len(trace.params), message)
+    if seen.backward_error:
+        message = f"The backward pass fails, so nothing can learn: {seen.backward_error}"
+        return Finding("no_gradient", ERROR, trace.layers[-1].name, 0, message)
     weights = (p for p in trace.params if p.trainable and replica.declared[p.name].role == "weight")
     idle = {param.name: param for param in weights if not param.grad_norm}
-    if not idle or (trace.notes and "differentiable" not in trace.notes[0]):
+    # Where the signal is lost, that says why there is no gradient.
+    if not idle or any((lost := check(exam)) and lost.severity == ERROR for check in _SIGNAL_LOST):
         return None
-    if not trace.notes:
-        for name in _woken(replica, batch, loss if trace.loss is not None else _projection):
-            idle.pop(name, None)
+    for name in _woken(exam) if seen.is_differentiable else ():
+        idle.pop(name, None)
     if not idle:
         return None
     # A head that the loss ignores, or a backbone under autograd.pause, may well be meant so.
     reached = [node for node, name in seen.names.items() if trace[name].grad_norm]
-    starts = [n for n in graph.flow if n.weight in idle and n.recorded]
-    cut = [n for n in starts if not reached or not graph.downstream([n]).isdisjoint(reached)]
+    before = set(upstream(source for node in reached for source in node.inputs))
+    cut = [
+        n for n in graph.flow if n.weight in idle and n.recorded and (n in before or not reached)
+    ]
     dead = [
         n for n, name in seen.names.items() if trace[name].is_rectifier and trace[name].dead == 1
     ]
@@ -68,24 +73,21 @@ def no_gradient(
     return Finding("no_gradient", severity, first.layer or first.path, len(idle), message)
 
 
-def _woken(replica: Replica, batch: Batch, loss: Loss | None) -> set[str]:
-    before = replica.weights
-    replica.weights = {}
-    replica.load(before)
-    optimizer = mx.optimizer.Adam(limit.WAKING_RATE, epsilon=1e-30)
-    training = Training(replica, loss, optimizer, compiled=False)
+def _woken(exam: Examination) -> set[str]:
+    replica, loss = exam.replica, exam.loss if exam.trace.loss is not None else _projection
+    stepping = Stepping(replica.model, mx.optimizer.Adam(epsilon=1e-30))
+    training = Training(replica, loss, replica.weights, stepping, limit.WAKING_RATE)
     woken: set[str] = set()
     for step in range(1, limit.MOST_WAKING_STEPS + 1):
-        training.step(batch)
+        training.step(exam.batch)
         count = len(woken)
         woken.update(name for name, slope in training.gradients.items() if as_numpy(slope).any())
         # Zero layers wake up one after the other.
         has_settled = step >= limit.LEAST_WAKING_STEPS and len(woken) == count
-        if has_settled or woken.issuperset(training.names):
+        if has_settled or woken.issuperset(training.names.values()):
             break
     else:
-        woken.update(training.names)  # for all that is known
-    replica.weights = before
+        woken.update(training.names.values())  # for all that is known
     return woken
 
 
@@ -93,10 +95,26 @@ def _projection(result: Any, *_: Any) -> list[NDArray]:
     return [head * classic(seed) for head, seed in zip(*project(result))]
 
 
-def mixed_samples(
-    replica: Replica, batch: Batch, own_loss: bool, seen: Recording
-) -> Finding | None:
+def fixed_statistics(exam: Examination) -> Finding | None:
+    """A norm layer that trains on running statistics which are still those of its initializer."""
+    for node, name in exam.seen.names.items():
+        if node.kind == "norm" and not node.normalizes and exam.trace[name].grad_norm != 0:
+            mean, variance = (
+                as_numpy(exam.replica.weights[node.params_at(i)[0].name]) for i in (3, 4)
+            )
+            if not mean.any() and (variance == 1).all():
+                message = (
+                    f"{name} uses its running statistics in training, but they were never "
+                    "measured, so it normalizes nothing. Turn off use_global_stats and "
+                    "run it in training mode, or load pretrained statistics."
+                )
+                return Finding("fixed_statistics", WARNING, name, 0, message)
+    return None
+
+
+def mixed_samples(exam: Examination) -> Finding | None:
     """The first layer at which changing one sample changes the others."""
+    replica, batch, own_loss, seen = exam.replica, exam.batch, exam.own_loss, exam.seen
     first = arrays_in(batch.inputs)[0]
     axis = _sample_axis(replica, seen, first.shape)
     values = np.moveaxis(first.asnumpy(), axis, 0) if first.stype == "default" else np.zeros(0)
@@ -134,13 +152,12 @@ def mixed_samples(
     return Finding("mixed_samples", WARNING, name, float(share), message)
 
 
-def recurs_across_samples(
-    replica: Replica, batch: Batch, own_loss: bool, seen: Recording
-) -> Finding | None:
+def recurs_across_samples(exam: Examination) -> Finding | None:
     """A time-major recurrent layer whose data has an order only along its other axis.
 
     With an output for each position, the shapes fit either layout, and only the data can tell.
     """
+    replica, batch, own_loss, seen = exam.replica, exam.batch, exam.own_loss, exam.seen
     layer = next((node for node in seen.names if node.op == "RNN"), None)
     shape = arrays_in(batch.inputs)[0].shape
     if not layer or batch.sample_axis or not _sample_axis(replica, seen, shape):

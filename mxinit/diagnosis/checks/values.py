@@ -1,28 +1,28 @@
-"""The checks of the values themselves: the data, shrinking weights, and what is not a number."""
+"""The checks of the values themselves: the data, and what is not a number."""
 
 from __future__ import annotations
 
 import math
-from statistics import median
 
-from ..arrays import arrays_in, as_numpy, is_float, root_mean_square
-from ..recording.trace import Trace
-from ..replica.batch import Batch
-from . import thresholds as limit
-from .findings import ERROR, WARNING, Finding
+from ...arrays import arrays_in, as_numpy, is_float, root_mean_square
+from ...replica.batch import Batch
+from .. import thresholds as limit
+from ..examination import Examination
+from ..findings import ERROR, WARNING, Finding
 
 
-def non_finite(trace: Trace) -> Finding | None:
+def non_finite(exam: Examination) -> Finding | None:
     """Where NaN or infinity begins: in the data, a parameter, an output, the loss or a gradient."""
+    trace = exam.trace
 
-    def found(layer: str, value: float, message: str) -> Finding:
-        return Finding("non_finite", ERROR, layer, value, message)
+    def found(layer: str, value: float, message: str, source: str = "layer") -> Finding:
+        return Finding("non_finite", ERROR, layer, value, message, source=source)
 
     for read in (read for read in trace.inputs if not math.isfinite(read.rms)):
         message = (
             f"The data that {read.layer} reads holds NaN or infinity. Drop or fill those values."
         )
-        return found(read.layer, read.rms, message)
+        return found(read.layer, read.rms, message, "data")
     for param in (param for param in trace.params if not math.isfinite(param.std)):
         message = (
             f"{param.path} holds NaN or infinity. Load an earlier checkpoint, and look for a bad "
@@ -40,7 +40,7 @@ def non_finite(trace: Trace) -> Finding | None:
             "The loss is NaN or infinite, though the output is finite. Look in the loss for a "
             "root, a logarithm or a division. With from_sigmoid=True, it needs probabilities."
         )
-        return found(trace.layers[-1].name, trace.loss, message)
+        return found(trace.layers[-1].name, trace.loss, message, "loss")
     for layer in reversed(trace.layers):
         if layer.grad_std is not None and not math.isfinite(layer.grad_std):
             message = (
@@ -51,8 +51,9 @@ def non_finite(trace: Trace) -> Finding | None:
     return None
 
 
-def blank_data(trace: Trace, batch: Batch) -> Finding | None:
+def blank_data(exam: Examination) -> Finding | None:
     """Data that is all zeros, or the same for samples whose labels differ."""
+    trace, batch = exam.trace, exam.batch
     if batch.is_varied:
         return None
     labels = (as_numpy(x) for x in arrays_in(batch.label) if x.shape[:1] == (batch.size,))
@@ -72,8 +73,9 @@ def blank_data(trace: Trace, batch: Batch) -> Finding | None:
     return Finding("unscaled_input", ERROR, trace.layers[0].name, 0, message)
 
 
-def unscaled_input(trace: Trace, batch: Batch) -> Finding | None:
+def unscaled_input(exam: Examination) -> Finding | None:
     """Features that are far from unit scale, or from each other's, whatever the weights are."""
+    trace, batch = exam.trace, exam.batch
     for read in trace.inputs:
         if read.ratio > limit.MOST_FEATURE_RATIO:
             value = read.ratio
@@ -96,20 +98,6 @@ def unscaled_input(trace: Trace, batch: Batch) -> Finding | None:
         )
         return Finding("unscaled_input", WARNING, read.layer, value, message)
     return None
-
-
-def decayed(before: Trace, after: Trace) -> Finding | None:
-    """Weights that have shrunk all over the net. Ask only of a run that does not learn."""
-    weights = (p for p in before.params if p.trainable and p.std and p.name.endswith("weight"))
-    sizes = {param.name: param.std for param in weights}
-    shares = [param.std / sizes[param.name] for param in after.params if param.name in sizes]
-    if not (shares and 1 - median(shares) > limit.MOST_SHRINKAGE):
-        return None
-    message = (
-        f"The net does not learn, and its weights have shrunk to {median(shares):.2g} of their "
-        "size. Weight decay, or a penalty in the loss, outweighs their gradients: lower it."
-    )
-    return Finding("no_learning", ERROR, after.layers[0].name, median(shares), message)
 
 
 def _is_scaled(batch: Batch) -> bool:

@@ -1,0 +1,130 @@
+"""A replica with its loss, its batches and its optimizer. Weights go in, and a curve comes out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+
+import mxnet as mx
+import numpy as np
+from mxnet.ndarray import NDArray
+
+from ..graph.axes import axes_of
+from ..replica import Replica
+from ..replica.batch import Batch
+from .judge import Bar, ConstantOutput, comparable
+from .objective import Loss, hybridized
+from .optimizer import Stepping
+from .steps import Training
+from .tail import Tail
+from .trials import Trial, window
+
+_MOST_HELD_OUT = 12  # batches
+_SMALL_BATCH, _LEAST_TO_SPLIT = 32, 8  # samples
+
+
+class Task:
+    """Trials of up to `steps`. The replica has to have run.
+
+    If the batches last that long, each is new to a trial, and the rest are `spare`. Otherwise the
+    last ones are held out, or a quarter of the only one, and the others recur.
+    """
+
+    def __init__(
+        self,
+        replica: Replica,
+        loss: Loss | None,
+        batches: list[Batch],
+        stepping: Stepping,
+        steps: int,
+        seed: int = 0,
+    ) -> None:
+        self.replica, self.loss, self.stepping, self._seed = (
+            replica,
+            hybridized(loss),
+            stepping,
+            seed,
+        )
+        self.is_one_batch = len(batches) == 1
+        self._training, self._held_out = batches[:steps], list[Batch]()
+        #: Batches whose samples no trial is judged on.
+        self.spare = batches[steps:] or batches[:1]
+        if self.is_one_batch:
+            self._split(batches[0], steps)
+        elif len(batches) < steps:
+            cut = len(batches) - min(max(len(batches) // 4, 1), _MOST_HELD_OUT)
+            self._training, self._held_out = batches[:cut], batches[cut:]
+            self.spare = self._training
+        #: Whether there are no other samples to judge a trial on than those that it trains on.
+        self.may_be_by_heart = self.is_one_batch and not self._held_out
+
+    def _split(self, batch: Batch, steps: int) -> None:
+        """Small batches, repeated to the size of the whole, so that shapes and sums stay."""
+        graph, stream = self.replica.graph, np.random.RandomState(self._seed)
+        axes = axes_of(graph.flow, batch.sample_axis)
+        first = next((axes[node][0] for node in graph.flow if node.name == "<input 0>"), 0)
+        batch = replace(batch, sample_axis=first)
+        if batch.size < _LEAST_TO_SPLIT or not self._has_samples(batch):
+            return
+        order = stream.permutation(batch.size)
+        held_out, rest = order[: batch.size // 4], order[batch.size // 4 :]
+        self._held_out = [batch.take(np.resize(held_out, batch.size))]
+        self.spare = [batch.take(np.resize(rest, batch.size))]
+        count = min(steps, 64) if len(rest) > _SMALL_BATCH else 1
+        draws = (stream.permutation(rest)[:_SMALL_BATCH] for _ in range(count))
+        self._training = [batch.take(np.resize(rows, batch.size)) for rows in draws]
+
+    def _has_samples(self, batch: Batch) -> bool:
+        """Whether turning the samples round only turns the outputs round. Nodes do more."""
+        turned = batch.take(np.roll(np.arange(batch.size), 1))
+        one, other = (
+            Tail(self.replica, x, self.loss, self.replica.graph.exits) for x in (batch, turned)
+        )
+        pairs = ((np.sort(x, None), np.sort(other.now.get(n, x), None)) for n, x in one.now.items())
+        return all(np.allclose(x, y, 1e-3, 1e-3 * np.abs(x).max()) for x, y in pairs)
+
+    def begin(self, trial: Trial, start: dict[str, NDArray]) -> Trial:
+        """Have `trial` start, or start over, from these values."""
+        trial.state = Training(self.replica, self.loss, start, self.stepping, trial.rate)
+        trial.losses, trial.held_out = [], {}
+        return trial
+
+    def advance(self, trial: Trial, steps: int, tick: Callable[[], object] = lambda: None) -> Trial:
+        """Go on until there have been `steps` in all, or the loss explodes."""
+        losses = trial.losses
+        mx.random.seed(self._seed + len(losses))
+        while len(losses) < steps and not (losses and trial.has_exploded):
+            losses.append(trial.state.step(self._training[len(losses) % len(self._training)]))
+            tick()
+            done = len(losses)  # a net with little data is at its best long before the end
+            if self._held_out and (done == steps or (done >= 8 and not done & (done - 1))):
+                trial.held_out[done] = [trial.state.objective(x).value() for x in self._held_out]
+        return trial
+
+    @cached_property
+    def _constant(self) -> ConstantOutput:
+        return ConstantOutput(self.replica, self.spare[0], self.loss)
+
+    def standing(self, trial: Trial, on_training: bool = False) -> tuple[Bar, float]:
+        """The bar and the trial's loss, on samples that it has not trained on, or `on_training`."""
+        if trial.has_exploded:
+            return Bar(0, 1), np.inf
+        if self._held_out and not on_training:
+            batches, curves = self._held_out, list(trial.held_out.values())
+        else:
+            steps = range(len(trial.losses))[window(len(trial.losses))]
+            batches = [self._training[step % len(self._training)] for step in steps]
+            curves = [trial.latest()]
+        places, constant = comparable(batches), self._constant
+        with self.replica.using(trial.state.weights):
+            bar = constant.bar(self.replica, [batches[place] for place in places], self.loss)
+        return bar, float(np.fmin.reduce(np.array(curves)[:, places].mean(axis=1)))
+
+    def fits(self, trial: Trial) -> bool:
+        """Whether it has ended below the bar on the samples that it trains on."""
+        return Bar.learns(*self.standing(trial, on_training=True))
+
+    def learns(self, trial: Trial) -> bool:
+        """Whether it has got below the bar on other samples, and has not been wrecked since."""
+        return Bar.learns(*self.standing(trial)) and (not self._held_out or self.fits(trial))
