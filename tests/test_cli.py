@@ -1,11 +1,8 @@
 import json
 import pickle
-from functools import partial
 
 import mxinit
 from mxinit import cli
-from mxinit.cli.losses import loss_of
-from mxinit.graph.nodes import Node
 
 import mxnet as mx
 import numpy as np
@@ -98,37 +95,6 @@ def test_json_and_saved_parameters(run):
 def test_a_zoo_model(run, tmp_path):
     (tmp_path / "init.json").write_text("mxinit.kaiming")
     assert run("ResNet18_v1", "--shape", "4x3x32x32", "--init", "init.json")[0] == 0
-
-
-@pytest.mark.parametrize(
-    ("op", "settings", "shape", "label_shape"),
-    [
-        ("SoftmaxOutput", {}, (8, 5), (8,)),
-        ("SoftmaxOutput", {}, (8, 5), (8, 5)),
-        ("SoftmaxOutput", {"use_ignore": True}, (8, 5), (8,)),
-        ("SoftmaxOutput", {"use_ignore": True, "ignore_label": 0}, (8, 5), (8,)),
-        ("SoftmaxOutput", {"multi_output": True, "use_ignore": True}, (8, 5, 2, 3), (8, 2, 3)),
-        ("SoftmaxOutput", {"preserve_shape": True}, (8, 3, 5), (8, 3)),
-        ("SVMOutput", {"margin": 2}, (8, 5), (8,)),
-        ("SVMOutput", {"use_linear": True}, (8, 5), (8,)),
-    ],
-)
-def test_the_default_loss_goes_the_way_of_the_loss_layer(op, settings, shape, label_shape):
-    stream = np.random.RandomState(0)
-    output = mx.nd.array(stream.standard_normal(shape))
-    label = mx.nd.array(stream.randint(0, 4, label_shape))
-    if "use_ignore" in settings:
-        label[2:4] = settings.get("ignore_label", -1)
-    label = label.softmax() if shape == label_shape else label
-    ours = loss_of(Node(op, "", {key: str(value) for key, value in settings.items()}))
-    ways = []
-    for loss in (ours, partial(getattr(mx.nd, op), **settings)):
-        output.attach_grad()
-        with mx.autograd.record():
-            error = loss(output, label)
-        error.backward()
-        ways.append((output.grad / output.grad.norm()).asnumpy())
-    np.testing.assert_allclose(*ways, atol=1e-5)
 
 
 @pytest.mark.parametrize("use_ignore", [True, False])

@@ -1,10 +1,11 @@
-"""The nets of the workloads, written as people write them."""
+"""The blocks that workloads share, and the plainest nets."""
 
 import mxinit  # noqa: F401  (before mxnet, for Python 3.12)
 
 import mxnet as mx
 from mxnet import gluon
 from mxnet.gluon import nn
+from mxnet.gluon.contrib.nn import HybridConcurrent
 
 
 class Residual(nn.HybridSequential):
@@ -147,3 +148,72 @@ def module(net, shape, loss_layer, label_shape):
 def vae_loss(outputs, pixels):
     logits, divergence = outputs
     return gluon.loss.SigmoidBCELoss()(logits, pixels) + 0.2 * divergence / 64
+
+
+def apply(function):
+    return nn.HybridLambda(function)
+
+
+def swapped(first, second):
+    return apply(lambda F, x: F.swapaxes(x, first, second))
+
+
+def reshaped(*shape):
+    return apply(lambda F, x: F.reshape(x, shape))
+
+
+def mean_over(axis):
+    return apply(lambda F, x: F.mean(x, axis))
+
+
+def per_position(units, activation=None):
+    return nn.Dense(units, activation, flatten=False)
+
+
+class Growing(nn.HybridSequential):
+    def hybrid_forward(self, F, x):
+        return F.concat(x, super().hybrid_forward(F, x))
+
+
+def causal(channels, dilation, activation=None):
+    layer = nn.Conv1D(channels, 2, padding=dilation, dilation=dilation, activation=activation)
+    return chain(layer, apply(lambda F, x: F.slice_axis(x, axis=2, begin=0, end=-dilation)))
+
+
+def side_by_side(*branches):
+    return chain(*branches, kind=lambda: HybridConcurrent(1))
+
+
+class Joined(nn.HybridBlock):
+    """`join(F, x, *outputs)`, of blocks that all read x."""
+
+    def __init__(self, join, *blocks):
+        super().__init__()
+        self.join, self.blocks = join, chain(*blocks)
+
+    def hybrid_forward(self, F, x):
+        return self.join(F, x, *(block(x) for block in self.blocks))
+
+
+def repeated(depth, block):
+    return chain(*(block() for _ in range(depth)))
+
+
+def summed(*branches):
+    return Joined(lambda F, _, *outputs: F.add_n(*outputs), *branches)
+
+
+def rows_as_tokens(width=16):
+    return chain(reshaped(0, 8, 8), per_position(width))
+
+
+def pointwise(channels, activation="relu"):
+    return nn.Conv2D(channels, 1, activation=activation)
+
+
+def part(axis, begin, end):
+    return apply(lambda F, x: F.slice_axis(x, axis=axis, begin=begin, end=end))
+
+
+def product(*branches):
+    return Joined(lambda F, _, left, right: F.broadcast_mul(left, right), *branches)

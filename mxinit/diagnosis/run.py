@@ -174,7 +174,7 @@ class Run:
         for before, now in zip(first.layers, last.layers) if is_restless else ():
             if now.std > max(limit.HOPELESS_GROWTH, 1000 * before.std):
                 message = (
-                    f"The output of {now.name} has grown from {before.std:.2g} to {now.std:.2g}, "
+                    f"{now.name} has grown from {before.std:.2g} to {now.std:.2g}, "
                     "and goes on growing. Check the sign of a custom gradient, or lower the rate."
                 )
                 return [Finding("exploding_signal", ERROR, now.name, now.std, message, last.step)]
@@ -195,7 +195,7 @@ class Run:
             return None
         message = (
             f"{story} One step has changed the weights by up to {size:.2g} of their size, where "
-            f"about {limit.HEALTHY_UPDATE:g} is healthy. Start again, at a tenth of the rate or less."
+            f"about {limit.HEALTHY_UPDATE:g} is healthy. Start again, at a tenth of the rate."
         )
         is_grave = signs and (
             is_stalled or ruin or "non_finite" in self.noticed or self.losses.has_soared

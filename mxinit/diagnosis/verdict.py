@@ -63,9 +63,9 @@ def with_trials(exam: Examination, task: Task, steps: int) -> Diagnosis:
             static, skipped=(*static.skipped, "the learning rate, as no rate mends that.")
         )
     trials, skipped = _Trials(exam, task, steps), static.skipped
-    if task.may_be_by_heart:
-        skipped += ("whether the net learns more than this batch by heart: pass batches=.",)
     found = ranked([*rest, *trials.graded(doubts)], exam.trace)
+    if trials.is_unsure:
+        skipped += ("whether the net learns more than this batch by heart: pass batches=.",)
     return Diagnosis(found, skipped, exam.trace, trials.summary)
 
 
@@ -87,7 +87,7 @@ class _Trials:
     def __init__(self, exam: Examination, task: Task, steps: int) -> None:
         self._exam, self._task, self._steps = exam, task, steps
         self._layer, self._weights = exam.trace.layers[-1].name, exam.replica.weights
-        self._start = cache(self._values)
+        self._start, self.is_unsure = cache(self._values), task.may_be_by_heart
         given = self._given = self._trial(_OWN, task.stepping.rate, steps)
         self._bar, self._loss = task.standing(given)
         is_module = isinstance(exam.replica.model, ModuleModel)
@@ -147,9 +147,11 @@ class _Trials:
             if shrunk := decayed(self._exam.trace, after):
                 return [shrunk]
         # One batch may be too few samples to learn from, but any sound net can fit it.
-        works = task.fits if task.is_one_batch and not task.fits(given) else task.learns
+        fits = task.is_one_batch and task.fits(given)
+        works = task.fits if task.is_one_batch and not fits else task.learns
         if working := next(filter(works, self._remedies(bool(doubts), False)), None):
-            return self._advice(working, doubts, ERROR)
+            self.is_unsure = fits and not (doubts or given.is_wild)  # the other may have had luck
+            return [] if self.is_unsure else self._advice(working, doubts, ERROR)
         remark = " But no other start or rate learned either."
         advice = "pass batches=, as one may be too few" if task.is_one_batch else "try more steps"
         message = (

@@ -121,7 +121,9 @@ class Stepping:
 
     def _first_step(self, shapes: list[Any], rate: float) -> np.ndarray:
         twin, ends = copy.deepcopy(self._template), np.cumsum(list(map(math.prod, shapes)))
-        twin.lr_scheduler, twin.lr, twin.lr_mult = None, rate, {}
+        # Some read the schedule before they count the step, so their first parameter lags.
+        twin.lr_scheduler = twin.lr_scheduler and (lambda step: rate / (1 + step))
+        twin.lr, twin.lr_mult = rate, {}
         values = np.random.RandomState(0).standard_normal((2, 6)).astype("float32")
         gradients, weights = (
             [to_mxnet(part.reshape(shape)) for part, shape in zip(np.split(row, ends), shapes)]

@@ -85,6 +85,8 @@ def climb(
             place = low - stride
         elif best == high:
             place = high + stride
+        elif low > -6 and tried[best].score(steps) > 0.97 * trial.losses[0]:
+            place = low - stride  # on a plateau, the best is no guide
         else:
             break
     return tried.get(best)

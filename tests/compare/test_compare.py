@@ -2,6 +2,7 @@ import itertools
 import json
 import os
 import signal
+import threading
 
 import mxinit
 from mxinit import MxinitError, compare
@@ -36,9 +37,8 @@ def test_the_choice_trains_a_deep_net_that_does_not_learn_as_it_is():
 
 def test_a_seed_repeats_it_and_the_users_generators_stay():
     def run(seed):
-        loader = gluon.data.DataLoader(gluon.data.ArrayDataset(X, Y), 32, shuffle=True)
         net = chain(nn.Dense(16, "relu"), nn.Dropout(0.5), nn.Dense(10))
-        return compare(net, loader, loss=CE, inits=TWO, steps=60, seed=seed).to_dict()
+        return compare(net, PAIRS, loss=CE, inits=TWO, steps=60, seed=seed).to_dict()
 
     expected = np.random.rand(), mx.nd.random.normal().asscalar()
     np.random.seed(0), mx.random.seed(0)
@@ -110,11 +110,46 @@ def test_if_nothing_learns_it_says_why():
     )
 
 
-def test_it_reads_only_what_its_longest_trial_needs():
-    read = itertools.count()
-    endless = (pair for pair, _ in zip(itertools.cycle(PAIRS), read))
-    result = compare(dense(1, 10), endless, loss=CE, inits=TWO, steps=100)
-    assert next(read) == max(len(curve) for row in result.rows for curve in row.curves.values())
+def test_it_reads_in_the_callers_thread_and_only_what_a_trial_can_need():
+    threads = []
+    endless = (threads.append(threading.get_ident()) or pair for pair in itertools.cycle(PAIRS))
+    compare(dense(1, 10), endless, loss=CE, inits=TWO, steps=100)
+    assert threads == [threading.get_ident()] * 25
+
+
+def test_an_iterator_is_left_ready_for_fit():
+    batches = mx.io.ResizeIter(mx.io.NDArrayIter(X, Y, 32), 5)
+    compare(dense(1, 10), batches, loss=CE, inits=TWO, steps=100)
+    assert len(list(batches)) == 5
+
+
+def test_learning_by_heart_does_not_win():
+    noise = [(x, np.random.randint(10, size=32)) for x, _ in PAIRS[:4]]
+    result = compare(
+        dense(1, 10, width=256),
+        noise,
+        loss=CE,
+        optimizer="adam",
+        inits=TWO,
+        rates=[1e-4, 0.01],
+        steps=600,
+    )
+    assert not result.learns and result.best.unseen_loss < 2.4
+
+
+def test_the_users_own_pair_takes_part_and_wins_a_tie():
+    net = dense(1, 10)
+    mxinit.initialize(net, mxinit.Xavier(), X, seed=0)
+    trainer = gluon.Trainer(net.collect_params(), "adam", {"learning_rate": 0.0099})
+    result = compare(net, PAIRS, loss=CE, optimizer=trainer, inits=TWO, rates=[0.01], steps=120)
+    assert (result.best.name, result.best.rate) == ("as it is", 0.0099)
+    assert "trainer.step(32)" in str(result)
+
+
+def test_batches_by_name_and_an_optimizer_without_a_rate():
+    named = [{"x": x, "label": y, "id": "text"} for x, y in PAIRS]
+    result = compare(dense(1, 10), named, loss=CE, inits=TWO, optimizer="adadelta", steps=200)
+    assert result.learns and result.best.rate is None and len(result.best.curves) == 1
 
 
 @pytest.mark.parametrize("name", ["Module, classes", "forecaster", "deep head"])

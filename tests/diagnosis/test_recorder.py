@@ -92,3 +92,11 @@ def test_an_observation_needs_no_training_step():
 def test_every_must_be_a_positive_integer():
     with pytest.raises(mxinit.MxinitError, match="every must be at least 1"):
         ActivationRecorder(small_cnn(), every=0)
+
+
+def test_a_failure_warns_and_never_stops_the_training():
+    recorder = ActivationRecorder(block(small_cnn()))
+    recorder.observe(IMAGES)
+    with pytest.warns(UserWarning, match="could not record step 1"):
+        recorder.observe(IMAGES[:, :1])
+    assert len(recorder.traces) == 1 and "could not be recorded" in str(recorder.diagnose())

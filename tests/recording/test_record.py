@@ -194,7 +194,7 @@ def test_one_sample_has_no_signal():
         (lambda: record(nn.Flatten(), randn(2, 2)), "called no layer"),
         (lambda: record(small_symbol(), randn(2, 2)), "not Symbol"),
         (lambda: record(mx.mod.Module(small_symbol()), randn(2, 2)), "not bound"),
-        (lambda: record(bound(small_symbol()), randn(2, 20)), "call init_params"),
+        (lambda: record(bound(small_symbol()), randn(2, 20)), "init_params"),
         (
             lambda: record(ready(nn.Dense(2)), randn(2, 2), loss=gluon.loss.L2Loss()),
             "without a label",
