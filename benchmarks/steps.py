@@ -54,7 +54,7 @@ def started(name, start, seed):
     net, x = NETS[name][0](), mx.nd.array(NETS[name][1]()[0][-256:])
     inits = {"authors'": NETS[name][3], "Xavier": mxinit.Xavier(), "Kaiming": mxinit.Kaiming()}
     init = suggestion(name, seed) if start == "suggest" else inits.get(start, mxinit.Orthogonal())
-    mxinit.initialize(net, init, x, seed=seed)
+    mxinit.initialize(net, init, x, seed=None if start == "suggest" else seed)
     if start == "LSUV":
         mxinit.calibrate(net, x)
     net.hybridize(static_alloc=True)

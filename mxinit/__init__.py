@@ -17,6 +17,7 @@ from .initializers.base import Initializer
 from .initializers.config import load, loads
 from .initializers.constant import Constant, Keep
 from .initializers.distributions import Normal, Sparse, TruncatedNormal, Uniform
+from .initializers.fitted import Fitted, Seeded
 from .initializers.gains import gain
 from .initializers.layer_specific import Bilinear, LSTMBias
 from .initializers.orthogonal import DeltaOrthogonal, Identity, Mirrored, Orthogonal
@@ -49,6 +50,7 @@ __all__ = [
     "Diagnosis",
     "Distribution",
     "Finding",
+    "Fitted",
     "Glorot",
     "Identity",
     "Initializer",
@@ -69,6 +71,7 @@ __all__ = [
     "Report",
     "Rule",
     "Scheme",
+    "Seeded",
     "Sparse",
     "Standardized",
     "Trace",

@@ -26,7 +26,7 @@ def seeded_values(text):
             gluon.rnn.LSTMCell(1, input_size=1),
             mxinit.Scheme([mxinit.Rule(init, role="bias")]),
         )
-    elif isinstance(init, (mxinit.Sparse, mxinit.Constant)):
+    elif isinstance(init, (mxinit.Sparse, mxinit.Constant, mxinit.Fitted)):
         layer = gluon.nn.Dense(2, in_units=2)
     elif isinstance(init, mxinit.Keep):  # it needs values to keep
         layer.initialize(mxinit.Constant(7))

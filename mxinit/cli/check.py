@@ -16,9 +16,12 @@ from ..initializers.config import load
 from ..model import open_model
 from ..schemes.initialize import initialize
 from ..schemes.scheme import Scheme
+from ..suggest.fitting import MOST_SAMPLES
 from ..suggest.suggestion import suggest
 from .job import Job, read_job
 from .outputs import check_outputs, write_outputs
+
+_BATCH, _BATCH_VALUES = 256, 1 << 21  # the most samples and values that are run at once
 
 
 def check(args: Namespace) -> bool:
@@ -27,8 +30,16 @@ def check(args: Namespace) -> bool:
         args.plot, args.suggest, args.model, [args.params, args.init, args.label, *args.data]
     )
     scheme = load(args.init) if args.init else None
-    job = read_job(args)
-    net, data, goal = job.net, job.data, {"label": job.label, "loss": job.loss}
+    whole = read_job(args, MOST_SAMPLES if args.suggest else _BATCH)
+    is_split = bool(args.data) and len({len(x) for x in whole.data}) == 1
+    rows = max(min(_BATCH, _BATCH_VALUES // whole.data[0][0].size), 8)
+    first, label = (
+        whole.batches(rows)[0]
+        if is_split and len(whole.data[0]) > rows
+        else (whole.data, whole.label)
+    )
+    job = replace(whole, data=first, label=label)
+    net, data = job.net, job.data
     if job.missing and not (scheme or args.suggest):
         raise MxinitError(
             f"{args.params} does not hold all of this model's parameters: it lacks "
@@ -37,8 +48,11 @@ def check(args: Namespace) -> bool:
         )
 
     mx.random.seed(0)
-    # Before anything fills the gaps, which show what is new and what is the backbone.
-    config = suggest(net, *data, keep=args.keep, **goal) if args.suggest else None
+    config = None
+    if args.suggest and is_split and len(whole.data[0]) > _BATCH:
+        config = suggest(net, batches=whole.batches(min(rows, 32)), loss=job.loss, keep=args.keep)
+    elif args.suggest:
+        config = suggest(net, *data, label=job.label, loss=job.loss, keep=args.keep)
     loaded = {n: x.copy() for n, x in open_model(net).values().items()} if config and scheme else {}
     if scheme or job.missing or not args.params:
         initialize(net, scheme or Scheme(), *data, seed=0, force=True)

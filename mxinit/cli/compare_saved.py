@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import json
 from argparse import Namespace
-from collections.abc import Iterator
-from typing import Any
-
-import numpy as np
 
 from ..compare.contest import compare
 from ..diagnosis.diagnose import label_fault
 from ..errors import MxinitError, integer
 from ..initializers.config import load
 from ..model import open_model
+from ..suggest.fitting import MOST_SAMPLES
 from .job import Job, read_job
 from .outputs import check_outputs, write_outputs
 
@@ -25,13 +22,12 @@ def compare_starts(args: Namespace) -> bool:
     )
     size = integer("--batch-size", args.batch_size, least=2)
     inits = {str(path): load(path) for path in args.init} or None
-    job = read_job(args)
-    if len({len(array) for array in job.data}) > 1:
-        raise MxinitError(f"the inputs have {[len(x) for x in job.data]} samples: they must agree")
+    job = read_job(args, size * args.steps // 4 + MOST_SAMPLES)
+    batches = job.batches(size, args.seed)
     _require_good_labels(job, size)
     result = compare(
         job.net,
-        _batches(job, size, args.seed),
+        batches,
         loss=job.loss,
         inits=inits,
         optimizer=args.optimizer,
@@ -61,10 +57,3 @@ def _require_good_labels(job: Job, size: int) -> None:
         )
         if fault:
             raise MxinitError(fault.message)
-
-
-def _batches(job: Job, size: int, seed: int) -> Iterator[Any]:
-    order = np.random.RandomState(seed).permutation(len(job.data[0]))
-    for start in range(0, max(len(order) - size, 0) + 1, size):
-        rows = order[start : start + size]
-        yield [x[rows] for x in job.data], None if job.label is None else job.label[rows]

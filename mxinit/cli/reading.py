@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import glob
 import json
+import random
 import re
 import warnings
 from collections import Counter
@@ -22,7 +23,7 @@ from ..param import Param, role_from_name
 from ..replica import describe
 
 MAX_SYMBOL_BYTES = 256 << 20
-MAX_BATCH_VALUES = 1 << 28
+MAX_BATCH_VALUES, _MOST_HELD_VALUES = 1 << 28, 1 << 24
 
 
 def load_model(source: str) -> tuple[gluon.Block, list[Node], Node | None]:
@@ -39,7 +40,9 @@ def load_model(source: str) -> tuple[gluon.Block, list[Node], Node | None]:
             if "is_np_shape" in (graph.get("attrs") or {}):
                 mx.npx.set_np()
             _refuse_unreadable(graph)
-            graph = json.loads(to_json(mx.sym.load_json(json.dumps(graph))))  # upgrades an old one
+            graph = json.loads(
+                to_json(mx.sym.load_json(json.dumps(graph, ensure_ascii=False)))
+            )  # upgrades an old one
             # Training operators such as SoftmaxOutput would ask for a label.
             for head in graph["heads"]:
                 last = graph["nodes"][head[0]]
@@ -47,7 +50,7 @@ def load_model(source: str) -> tuple[gluon.Block, list[Node], Node | None]:
                     head[:] = last["inputs"][0]
                     loss_layer = Node(last["op"], last["name"], last.get("attrs", {}))
             inputs = _inputs(upstream(from_json(graph, ())))
-            symbol = mx.sym.load_json(json.dumps(graph))
+            symbol = mx.sym.load_json(json.dumps(graph, ensure_ascii=False))
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # about input types that it cannot infer
                 block = gluon.SymbolBlock(symbol, [mx.sym.var(node.name) for node in inputs])
@@ -102,11 +105,14 @@ def _refuse_unreadable(graph: dict[str, Any]) -> None:
         raise IndexError("it refers to a node that it does not have")
     later = [source for source, _ in reads if source[1]]
     if later:
-        safe = json.loads(json.dumps(graph))
+        safe = json.loads(json.dumps(graph, ensure_ascii=False))
         for place, node in enumerate(safe["nodes"]):
             node.update(name=str(place), inputs=[[s[0], 0, 0] for s in node["inputs"]])
         safe["heads"] = [[head[0], 0, 0] for head in graph["heads"]]
-        counts = Counter(out.name for out in mx.sym.load_json(json.dumps(safe)).get_internals())
+        counts = Counter(
+            out.name
+            for out in mx.sym.load_json(json.dumps(safe, ensure_ascii=False)).get_internals()
+        )
         for place, output, *_ in later:
             if output >= counts[str(place)]:
                 raise IndexError(
@@ -195,22 +201,46 @@ def _saved_values(param: Param, saved: dict[str, Any]) -> Any:
     return mx.nd.concat(*(x.reshape(-1) if param.parts else x for x in pieces), dim=0)
 
 
-def load_batch(path: Path, like: Node | None) -> np.ndarray:
-    """The numbers in a .npy file. Nothing is ever unpickled."""
+def rows_that_fit(path: Path) -> int:
+    """How many rows of a .npy file to hold at most, for their size."""
+    try:
+        whole = np.lib.format.open_memmap(path, mode="r")
+        return max(_MOST_HELD_VALUES // whole[0].size, 32)
+    except (ValueError, IndexError, ZeroDivisionError):  # `load_batch` says what is wrong
+        return 2
+
+
+def load_batch(path: Path, like: Node | None, most_rows: int) -> tuple[np.ndarray, int]:
+    """At most so many rows of a .npy file, from all over it, and how many it has.
+
+    They depend only on that number, so that labels stay with their data. Nothing is unpickled.
+    """
     with located(str(path)):
         try:
-            batch = np.lib.format.open_memmap(path, mode="r")
+            whole = np.lib.format.open_memmap(path, mode="r")
         except ValueError as error:
             raise MxinitError(f"not a .npy file of plain numbers: {cause(error)}") from None
-        if batch.dtype.kind not in "biuf":
-            raise MxinitError(f"holds {batch.dtype}, not real numbers")
-        _check_shape(batch.shape)
+        if whole.dtype.kind not in "biuf":
+            raise MxinitError(f"holds {whole.dtype}, not real numbers")
+        _check_shape((min(len(whole), 2), *whole.shape[1:]) if whole.shape else ())
+        count, row_bytes = len(whole), whole[0].nbytes
+        rows = (
+            random.Random(0).sample(range(count), most_rows) if count > most_rows else range(count)
+        )
+        if whole.flags.c_contiguous:  # pages of a memory map would count as ours
+            batch = np.empty((len(rows), *whole.shape[1:]), whole.dtype)
+            with open(path, "rb", buffering=0) as file:
+                for place, row in enumerate(rows):
+                    file.seek(whole.offset + row * row_bytes)
+                    file.readinto(batch[place : place + 1].data)
+        else:
+            batch = np.array(whole[list(rows)])
         if not np.isfinite(batch).all():
             raise MxinitError("holds NaN or infinity")
         tokens = _vocabulary(like)
         if tokens and batch.max() >= tokens:  # MXNet would clip them without a word
             raise MxinitError(f"holds token {batch.max()}, but the Embedding has {tokens} rows")
-    return np.array(batch)
+    return batch, count
 
 
 def random_batch(shape: Sequence[int], like: Node | None, seed: int) -> np.ndarray:

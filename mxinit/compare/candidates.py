@@ -14,6 +14,7 @@ from ..initializers.constant import Keep
 from ..initializers.distributions import Normal
 from ..initializers.orthogonal import Orthogonal
 from ..initializers.variance import Kaiming, Xavier
+from ..replica.batch import Batch
 from ..schemes.bound import BoundScheme
 from ..schemes.rule import Rule
 from ..schemes.scheme import Scheme
@@ -41,7 +42,7 @@ def given_inits(inits: Any) -> dict[str, mx.init.Initializer] | None:
 
 
 def candidates(
-    starter: Starter, inits: dict[str, mx.init.Initializer] | None, seed: int
+    starter: Starter, inits: dict[str, mx.init.Initializer] | None, spare: list[Batch], seed: int
 ) -> dict[str, Callable[[], mx.init.Initializer]]:
     """For each name, the means to make its config, which keeps what has to be kept."""
     rules = keep_rules(starter.params, starter.kept)
@@ -67,7 +68,7 @@ def candidates(
     }
     rules += rules_for(starter.params, {n: c for n, c in vectors.items() if n not in starter.kept})
     found: dict[str, Callable[[], mx.init.Initializer]] = {
-        SUGGESTED: partial(suggestion, starter),
+        SUGGESTED: partial(suggestion, starter, spare, seed),
         "Xavier": partial(keeping, Xavier()),
         "Kaiming": partial(keeping, Kaiming()),
         "LSUV": partial(_lsuv, starter, rules, seed),

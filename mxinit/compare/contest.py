@@ -13,6 +13,7 @@ from ..errors import MxinitError, cause, integer, number
 from ..model import Model, ModuleModel, open_model
 from ..progress import progress
 from ..replica import Replica, open_ready
+from ..suggest.fitting import MOST_SAMPLES
 from ..suggest.keeping import ALL_KEPT, keeps_everything
 from ..suggest.starter import Starter
 from ..training.feed import Item, read_items
@@ -55,7 +56,7 @@ def compare(
     pairs = len(given or range(5)) * (len(rates) or 4)
     steps = integer("steps", steps, least=pairs)
     longest = steps // min(pairs, 4)
-    items = read_items(target, batches, loss is not None, longest)
+    items = read_items(target, batches, loss is not None, longest, 0 if given else MOST_SAMPLES)
     target = open_ready(model, items[0][0])
     return _Contest(given, rates, steps, longest, seed).run(target, items, loss, stepping, keep)
 
@@ -89,8 +90,11 @@ class _Contest:
             batches = [replica.batch(*items.pop(0)) for _ in range(len(items))]
             self._starter = Starter(replica, batches[0], loss, keep)
             require_objective(replica, batches[0], loss)
-            self._task = Task(replica, loss, batches, stepping, self._longest, self._seed)
-            for name, make in candidates(self._starter, self._given, self._seed).items():
+            spare = 0 if self._given else MOST_SAMPLES // batches[0].size
+            self._task = Task(replica, loss, batches, stepping, self._longest, self._seed, spare)
+            for name, make in candidates(
+                self._starter, self._given, self._task.spare, self._seed
+            ).items():
                 try:
                     self._inits[name] = make()
                 except MxinitError as error:

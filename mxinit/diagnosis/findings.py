@@ -38,7 +38,13 @@ _SYMPTOMS_OF = {
 }
 # For each kind, the findings that explain it, so that it is left out.
 _EXPLAINED_BY = {
-    "no_gradient": (*SIGNAL_LOST, "limited_output", "non_finite"),
+    "no_gradient": (
+        "duplicate_units",
+        "dead_units",
+        "collapsed",
+        "vanishing_signal",
+        "limited_output",
+    ),
     "vanishing_gradient": ("dead_units", "no_gradient", "limited_output"),
     "exploding_gradient": ("dead_units",),
     "high_loss": ("exploding_signal", "bad_label", "non_finite"),

@@ -28,7 +28,8 @@ def mark_activations(flow: list[Node], outputs: list[Node], weights: dict[str, N
             users[source].append(node)
 
     def is_end(node: Node) -> bool:
-        chained = node.activation and all(user.activation for user in users[node])
+        """Two activations in a row are two, unless they are steps of one formula, as in Mish."""
+        chained = node.activation and all(user.activation and is_end(user) for user in users[node])
         return bool(chained) or node in outputs or any(u not in members for u in users[node])
 
     while True:

@@ -95,6 +95,14 @@ def as_initializer(spec: Any) -> mx.init.Initializer:
     )
 
 
+def as_formula(spec: Any) -> Initializer:
+    """As `as_initializer`, for one that another is to wrap, and that so needs a `fill`."""
+    init = as_initializer(spec)
+    if not isinstance(init, Initializer) or type(init).fill is Initializer.fill:
+        raise MxinitError(f"init must be one of mxinit's formulas, not {init!r}")
+    return init
+
+
 def as_stock_does(spec: Any) -> mx.init.Initializer:
     """As `as_initializer`, but a random one of MXNet's stays so, and keeps its random stream."""
     init = as_initializer(spec)

@@ -10,7 +10,7 @@ import numpy as np
 from ..errors import MxinitError
 from ..param import Param
 from .base import Initializer, require_float
-from .config import as_initializer
+from .config import as_formula
 from .constant import Constant
 
 
@@ -31,10 +31,8 @@ class Standardized(Initializer):
     scale: float | list[float]
 
     def __init__(self, init: Any, mean: Any = 0, scale: Any = 1) -> None:
-        init = as_initializer(init)
+        init = as_formula(init)
         mean, scale = (np.asarray(Constant(given).value, float) for given in (mean, scale))
-        if type(init).fill is Initializer.fill if isinstance(init, Initializer) else True:
-            raise MxinitError(f"init must be one of mxinit's formulas, not {init!r}")
         if max(mean.ndim, scale.ndim) > 1 or (scale <= 0).any():
             raise MxinitError("mean and scale must be numbers or flat lists, and scale above 0")
         super().__init__(init=init, mean=mean.tolist(), scale=scale.tolist())

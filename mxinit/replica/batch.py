@@ -29,6 +29,11 @@ class Batch:
         return {f"<{k} {i}>": x for k, v in groups.items() for i, x in enumerate(arrays_in(v))}
 
     @property
+    def form(self) -> tuple[Any, ...]:
+        """Batches of one form can go through one captured graph."""
+        return (self.bucket, *(array.shape for array in self.variables.values()))
+
+    @property
     def size(self) -> int:
         """The number of samples."""
         return int(arrays_in(self.inputs)[0].shape[self.sample_axis])

@@ -139,6 +139,10 @@ class Capture(Redirect):
     ) -> list[NDArray]:
         """Add an operator to the graph, and let the visitor run it."""
         check_cancelled()
+        if op == "_contrib_BatchNormWithReLU":  # as its two parts, so that the activation is seen
+            return self.call(
+                "relu", {}, self.call("BatchNorm", attrs, inputs, name)[:1], name and f"{name}_relu"
+            )
         with listening(None):
             node = self._add(op, attrs, inputs, name)
             node.operator = run or operator(op, attrs, self._ctx)

@@ -118,7 +118,7 @@ def trainable(
             del attrs["__dtype__"]
         if _lacks_label(entry, graph["nodes"], inputs):
             entry.update(op="_copy", attrs={}, inputs=entry["inputs"][:1])
-    return mx.sym.load_json(json.dumps(graph))
+    return mx.sym.load_json(json.dumps(graph, ensure_ascii=False))
 
 
 def _make_dense(entry: dict[str, Any]) -> None:
@@ -142,7 +142,7 @@ def _output_shapes(symbol: mx.sym.Symbol, inputs: dict[str, NDArray]) -> dict[in
     graph = json.loads(to_json(symbol))
     made = [i for i, n in enumerate(graph["nodes"]) if n["op"] != "null" and not n["inputs"]]
     graph["heads"] += [[position, 0, 0] for position in made]
-    widened = mx.sym.load_json(json.dumps(graph))
+    widened = mx.sym.load_json(json.dumps(graph, ensure_ascii=False))
     known = {name: inputs[name].shape for name in widened.list_inputs() if name in inputs}
     shapes = widened.infer_shape_partial(**known)[1][-len(made) :]
     return {position: shape for position, shape in zip(made, shapes) if shape}
@@ -159,7 +159,7 @@ def _control_flow(entry: dict[str, Any]) -> Operator:
         "heads": [[count, i, 0] for i in range(int(entry["attrs"]["num_outputs"]))],
         "attrs": {"mxnet_version": ["int", 10901]},
     }
-    cached = mx.nd.CachedOp(mx.sym.load_json(json.dumps(graph)))
+    cached = mx.nd.CachedOp(mx.sym.load_json(json.dumps(graph, ensure_ascii=False)))
 
     def run(inputs: list[NDArray]) -> list[NDArray]:
         outputs = cached(*inputs)

@@ -150,7 +150,7 @@ def _row(
     return InitializedParam(
         *where,
         assignment.origin,
-        textwrap.shorten(source_of(init), 80, placeholder=" ...)"),
+        textwrap.shorten(source_of(init)[:200], 80, placeholder=" ...)"),
         *fans,
         intended_std=intended,
         std=std,

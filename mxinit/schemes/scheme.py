@@ -5,16 +5,19 @@ from __future__ import annotations
 import json
 import reprlib
 import textwrap
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 from ..errors import MxinitError, located
 from ..initializers.config import as_initializer, checked_keys
+from ..initializers.fitted import Fitted
 from ..model import open_model
 from .bound import BoundScheme
 from .rule import Rule, RuleSet, source_of
 
 MAX_RULES = 10_000
+_MOST_LINES = 36  # of rules, in print
 
 
 class Scheme(RuleSet):
@@ -57,7 +60,21 @@ class Scheme(RuleSet):
         return f'["{self.registered_name}", {{"default": {default}, "rules": [{rules}]}}]'
 
     def __repr__(self) -> str:
-        lines = [line for rule in self.rules for line in (*_comment(rule.why), f"{rule!r},")]
+        lines: list[str] = []
+        fitted: dict[str, list[str]] = defaultdict(list)  # by reason; the values say nothing
+        for rule in self.rules:
+            if isinstance(rule.init, Fitted):
+                fitted[rule.why.partition(": ")[2]].append(rule.why.partition(": ")[0])
+            else:
+                lines += [*_comment(rule.why), _cut(f"{rule!r},")]
+        if len(lines) > _MOST_LINES:
+            lines[_MOST_LINES - 4 : -4] = ["# ... dumps() has all the rules ..."]
+        for why, paths in fitted.items():
+            covered = paths[0] if len(paths) == 1 else f"{paths[0]} and {len(paths) - 1} more"
+            lines += [
+                *_comment(why and f"{covered}: {why}"),
+                f"*{len(paths)} rules with Fitted(...),",
+            ]
         lines += [line for note in self.notes for line in _comment(note)]
         rules = "".join(f"\n    {line}" for line in lines) + "\n" * bool(lines)
         return f"Scheme([{rules}], default={source_of(self.default)})"
@@ -67,6 +84,11 @@ class Scheme(RuleSet):
         noted = Scheme(self.rules, self.default)
         noted.__dict__["notes"] = tuple(notes)
         return noted
+
+
+def _cut(line: str) -> str:
+    """A bias for 5,000 classes has to fit a screen too."""
+    return line if len(line) <= 200 else f"{line[:100]} ... {line[-60:]}"
 
 
 def _comment(text: str) -> list[str]:

@@ -5,9 +5,14 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import Any
 
+import numpy as np
+
+from ..arrays import to_mxnet
 from ..graph.nodes import Node
+from ..initializers.config import as_initializer
 from ..initializers.constant import Constant
 from ..initializers.distributions import Normal
+from ..initializers.fitted import Fitted, Seeded
 from ..initializers.variance import Kaiming
 from ..param import Param
 from ..schemes.rule import Rule
@@ -27,7 +32,10 @@ class Draft:
         self.starter, self.graph, self.params = starter, starter.graph, starter.params
         self.choices: dict[str, Choice] = {}
         self.extra_rules: list[Rule] = []  # that follow the choices
-        self.notes: list[str] = []
+        self.notes: dict[str, str] = {}  # by subject
+        self.unexplained: list[
+            str
+        ] = []  # the weights whose input has a scale that no recipe expects
         self.own: list[str] = []  # the parameters that are left to their own initializer on purpose
         #: The RMS that a layer's output is meant to have, where that is not about 1.
         self.sizes: dict[str, float] = {}
@@ -35,6 +43,11 @@ class Draft:
         self.settled: set[str] = set(starter.kept)
         #: For a parameter that starts at zero, what it gets instead if that blocks its gradient.
         self.fallbacks: dict[str, Choice] = {}
+        #: The weights that start small, as their outputs are multiplied with each other.
+        self.small: set[str] = set()
+        self.tables: list[str] = []  # that are added to the signal, as positions are
+        self.seed: int | None = None  # of every draw, once later layers are fitted to those
+        self.stored = 0  # the number of fitted values
         self.calls: dict[str, list[Node]] = defaultdict(list)
         for node in self.graph.flow:
             layer = self.params[node.weight].layer if node.weight else None
@@ -51,6 +64,17 @@ class Draft:
         for part in (name, *(product.parts if product else ())):
             if part not in self.starter.kept and self.params[part].role != "constant":
                 self.choices[part] = Choice(init, why)
+
+    def values(self, name: str) -> np.ndarray:
+        """A copy of what a parameter holds in the replica."""
+        return self.starter.replica.weights[name].asnumpy()
+
+    def fit(self, name: str, values: np.ndarray, why: str) -> None:
+        """Give a parameter these values, also in the replica."""
+        init, replica = Fitted.of(values), self.starter.replica
+        self.choose(name, init, why)
+        self.stored += values.size // (1 + init.pairs)
+        replica.weights.update(replica.copies({name: to_mxnet(values)}))
 
     def scale(self, name: str, factor: float, why: str) -> None:
         """Multiply the initializer that a parameter has been given, and add to the reason."""
@@ -81,7 +105,24 @@ class Draft:
         ordered = {name: self.choices[name] for name in self.params if name in self.choices}
         rules += rules_for(self.params, ordered) + self.extra_rules
         free = any(not param.layer and not param.own_init for param in self.unknown())
-        return Scheme(rules, Normal(0.02) if free else Kaiming()).with_notes(self.notes)
+        default: Any = Normal(0.02) if free else Kaiming()
+        if self.seed is not None:
+            left = (
+                p for p in self.params.values() if p.own_init and p.name not in self.starter.kept
+            )
+            own = {p.name: as_initializer(p.own_init) for p in left if p.role != "constant"}
+            random = (name for name in own.keys() - ordered if getattr(own[name], "random", False))
+            rules += rules_for(
+                self.params, {name: Choice(own[name], "") for name in sorted(random)}
+            )
+            rules = [
+                Rule(self._seeded(rule.init), why=rule.why, **rule.selectors) for rule in rules
+            ]
+            default = self._seeded(default)
+        return Scheme(rules, default).with_notes([*self.notes.values()])
+
+    def _seeded(self, init: Any) -> Any:
+        return Seeded(init, self.seed or 0) if getattr(init, "random", False) else init
 
 
 ZERO = Constant(0)

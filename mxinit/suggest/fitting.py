@@ -1,214 +1,82 @@
-"""Fit a draft to the data and to the task, by running it on the replica."""
+"""Fit a draft to many batches, layer by layer through the graph."""
 
 from __future__ import annotations
 
 import math
 
 import numpy as np
-from mxnet.ndarray import NDArray
 
-from ..arrays import as_numpy, root_mean_square
-from ..errors import MxinitError
-from ..graph.nodes import Node, Operator
-from ..initializers.base import arguments_of
-from ..initializers.constant import Constant
-from ..initializers.gains import gain_value
-from ..initializers.orthogonal import Orthogonal
-from ..initializers.standardized import Standardized
-from ..param import input_glob
-from ..recording.features import Features
-from ..recording.record import project
-from ..schemes.rule import Rule
-from ..training.objective import backward, gradient_of, has_loss_layers
-from ..training.tail import Tail
-from .choices import rounded
+from ..arrays import root_mean_square
+from ..graph.nodes import WEIGHTED, Node
+from ..replica.batch import Batch
+from ..sampling import subkey
 from .draft import ZERO, Draft
-from .rescaling import Reached, rescale, scale_of
+from .heads import fit_head
+from .scales import last_layers, restart
+from .walking import Walk
+from .whitening import whiten
 
-_TOLERATED_DRIFT = 4  # in a layer's RMS, before it gets a gain of its own
-_MOST_CORRECTION = 100  # a signal that is further off than this was lost, not scaled
-_FAR_PRIOR = 4  # an author's bias is replaced if it adds this many times the least loss
-#: The output starts with this share of the targets' spread, or with this spread for classes.
-OUTPUT_SHARE = 0.5
-
-
-def restart(draft: Draft) -> None:
-    """Give the replica the draft's weights."""
-    draft.starter.replica.restart(draft.starter.values(draft.scheme(), 0))
+#: `suggest` reads no more than this.
+MOST_SAMPLES = 2048
+# Deeper nets train only because their formulas keep them close to linear.
+_MOST_DEPTH = 30
+_MOST_VALUES = 20_000_000  # that are stored, so that the config stays within its limit
 
 
-def wake_zeros(draft: Draft) -> None:
-    """A parameter that starts at zero has to get a gradient, which a ReLU after it would block."""
-    starter, fallbacks, draft.fallbacks = draft.starter, draft.fallbacks, {}
-    if fallbacks:
-        restart(draft)
-        if backward(*project(starter.replica.run(starter.batch, own_loss=False).result)):
-            for name, fallback in fallbacks.items():
-                slope = gradient_of(starter.replica.weights[name])
-                if slope is None or not as_numpy(slope).any():
-                    draft.choices[name] = fallback
-
-
-def standardize_features(draft: Draft) -> None:
-    """Centre and scale a first dense layer's input, if its features have units of their own."""
-    starter, later = draft.starter, draft.graph.behind_a_layer
-
-    def visit(node: Node, inputs: list[NDArray], run: Operator) -> list[NDArray]:
-        name = node.weight or ""
-        is_ours = name in draft.choices and name not in draft.settled and not node.product
-        if is_ours and node.kind == "dense" and node not in later and len(draft.calls[name]) == 1:
-            features = Features(inputs[0], draft.params[name].block_shape()[2])
-            if not features.are_alike or features.are_off_centre:
-                bias = None if node.bias in draft.settled else node.bias
-                mean, scale = features.standardization(centred=bool(bias))
-                why = "each feature is scaled, as if the data were standardized"
-                draft.choose(name, Standardized(draft.choices[name].init, mean, scale), why)
-                if bias:
-                    draft.choose(bias, Standardized(ZERO, mean), "it centres each feature")
-        return run(inputs)
-
-    starter.replica.run(starter.batch, visit, starter.loss is None)
-
-
-def fit_to_data(draft: Draft) -> None:
-    """Scale each first layer to the data, and any other whose output is far from what was meant."""
-    starter, later = draft.starter, draft.graph.behind_a_layer
-
-    def decide(reached: Reached) -> dict[str, float]:
-        node, name = reached.node, scale_of(reached.node)
-        if node.is_recurrent and node not in later and not node.reads_state:
-            return _first_recurrent(draft, reached)
-        if name not in draft.choices or name in draft.settled or node.kind == "embedding":
-            return {}
-        return (_later_layer if node in later else _first_layer)(draft, reached, name)
-
-    restart(draft)
-    rescale(starter.replica, starter.batch, decide, starter.loss is None)
-
-
-def _first_recurrent(draft: Draft, reached: Reached) -> dict[str, float]:
-    name, size = reached.node.weight or "", root_mean_square(reached.inputs[0])
-    layer = draft.params[name].layer
-    if not size or abs(math.log(size)) < math.log(1.1) or name in draft.settled or not layer:
-        return {}
-    why = f"{name}: scaled to the data, whose RMS is {size:.3g}"
-    rule = Rule(Orthogonal(rounded(1 / size)), index=layer.index, name=input_glob(name), why=why)
-    draft.extra_rules.insert(0, rule)
-    return {name: 1 / size}
-
-
-def _first_layer(draft: Draft, reached: Reached, name: str) -> dict[str, float]:
-    node = reached.node
-    size = root_mean_square(reached.inputs[node.product.data if node.product else 0])
-    if isinstance(draft.choices[name].init, Standardized) or not size:
-        return {}
-    factor = _unit_response(draft, reached, name) / (1 if draft.graph.feeds_norm(node) else size)
-    if abs(math.log(factor)) < math.log(1.1):
-        return {}
-    draft.scale(name, factor, f"scaled to the data, whose RMS is {size:.3g}")
-    return {name: factor}
-
-
-def _unit_response(draft: Draft, reached: Reached, name: str) -> float:
-    """The factor that undoes whatever a product does to its weight, such as scaling it."""
-    product = reached.node.product
-    if not product or product.is_plain:
-        return 1
-    arguments = arguments_of(draft.choices[name].init)
-    meant = gain_value(arguments.get("gain", arguments.get("value", 1)))
-    operand = as_numpy(reached.inputs[product.operand])
-    found = root_mean_square(operand[operand != 0]) * math.sqrt(product.fans[0])
-    return meant / found if 0 < found < math.inf and not 0.8 < meant / found < 1.25 else 1
-
-
-def _later_layer(draft: Draft, reached: Reached, name: str) -> dict[str, float]:
-    factor = _unit_response(draft, reached, name)
-    if factor != 1:
-        draft.scale(name, rounded(factor, 1), "rescaled for what the layer does to its weight")
-        factor = rounded(factor, 1)
-    drift = root_mean_square(reached.output) * factor / draft.sizes.get(name, 1)
-    if (
-        not drift < math.inf
-        or draft.graph.feeds_norm(reached.node)
-        or _is_quiet(draft, reached.node)
-    ):
-        return {name: factor} if factor != 1 else {}
-    if not drift > 1 / _MOST_CORRECTION:
-        note = f"The signal is lost before {draft.params[name].path}, and no gain would restore it."
-        draft.notes += [note] * (not any("signal is lost" in other for other in draft.notes))
-    elif not 1 / _TOLERATED_DRIFT < drift < _TOLERATED_DRIFT:
-        correction = 2.0 ** -round(math.log2(drift))
-        draft.scale(name, correction, "corrected for the scale of its input on this batch")
-        factor *= correction
-    return {name: factor} if factor != 1 else {}
-
-
-def _is_quiet(draft: Draft, node: Node) -> bool:
-    """Whether the layer reads something that was made small on purpose."""
-    source = node.sources[0]
-    while len(source.sources) == 1 and not source.weight and source.kind != "norm":
-        source = source.sources[0]
-    names = {param.name for param in source.params_at(1)}
-    return any(name in draft.settled and name not in draft.starter.kept for name in names) and (
-        source not in {n for path in draft.graph.main_paths for n in path}
+def fit_to_batches(draft: Draft, batches: list[Batch], seed: int) -> None:
+    """Replace the formula of each layer for which a fit holds. `batches` are of one shape."""
+    graph = draft.graph
+    depth = max(
+        (sum(node.kind in WEIGHTED for node in path) for path in graph.main_paths), default=0
     )
-
-
-def fit_to_task(draft: Draft) -> None:
-    """Start the output at the best constant, with a spread that suits the targets."""
-    starter, graph = draft.starter, draft.graph
-    branches = {branch.behind("identity", "scale") for branch in graph.branches.values()}
-    heads = [n for n in graph.heads if n.weight in draft.calls and n.kind != "embedding"]
-    heads = [node for node in heads if node not in branches and not graph.feeds_norm(node)]
-    if not heads or not (starter.loss or has_loss_layers(starter.replica) or starter.is_own_loss):
+    if depth > _MOST_DEPTH or len(graph.branches) > 2 * _MOST_DEPTH:
+        draft.notes["depth"] = (
+            "Nothing is fitted to the data, as a net this deep needs its formulas."
+        )
         return
+    draft.seed = seed
     restart(draft)
-    tail = Tail(starter.replica, starter.batch, starter.loss, heads)
-    if not tail.now:  # under the draft, the model takes another way
-        return
-    constants, least = tail.best_constant()
-    if not math.isfinite(least):
-        raise MxinitError("the loss is NaN or infinite for a constant output: check the labels")
-    for node in {node.weight: node for node in tail.now}.values():
-        step, lowest = tail.free_descent(tail.spread_out(constants), [node])
-        step = step if lowest < least - abs(least) / 10 else None
-        spread = (root_mean_square(step[node]) if step else 1) or 1
-        prior = np.zeros(1)
-        if node.bias and node.bias in draft.settled:
-            prior = as_numpy(starter.replica.weights[node.bias]).mean(keepdims=True)
-            own = tail.loss(tail.spread_out({**constants, node.weight or "": prior}))
-            if own > least + _FAR_PRIOR * abs(least) and node.bias not in starter.kept:
-                draft.settled.discard(node.bias)  # the author's bias is the fault
-                draft.choose(node.bias, ZERO, "its own initializer is far from the labels")
-        now = root_mean_square(tail.now[node] - prior)
-        _scale_head(draft, node, spread / (now or spread), bool(step))
-        _set_bias(draft, node, constants[node.weight or ""], spread)
+    for table in draft.tables:
+        _waves(draft, table)
+    walk, heads = Walk(draft.starter.replica, batches), last_layers(draft)
+    for layer in filter(lambda node: _can_be_fitted(draft, node), graph.flow):
+        if draft.stored + math.prod(draft.param(layer).sizes) > _MOST_VALUES:
+            continue
+        key = subkey(str(seed).encode(), draft.param(layer).path)
+        if layer not in graph.heads:
+            whiten(draft, walk, layer, key)
+        elif layer in heads and layer.kind != "deconv" and layer.number("num_group", 1) == 1:
+            fit_head(draft, walk, layer, key)
+    if not draft.stored:
+        draft.seed, draft.notes["fit"] = None, "No fit to the data held on other samples."
 
 
-def _scale_head(draft: Draft, node: Node, factor: float, has_targets: bool) -> None:
-    name, is_tied = scale_of(node), len({n.kind for n in draft.calls[node.weight or ""]}) > 1
-    if name and name not in draft.settled and not is_tied:
-        why = "scaled to the targets" if has_targets else "the output starts close to its bias"
-        draft.scale(name, OUTPUT_SHARE * factor, why)
+def _waves(draft: Draft, table: str) -> None:
+    """Sinusoids at the formula's scale: near positions start alike (Vaswani et al. 2017)."""
+    values = draft.values(table)
+    if values.squeeze().ndim == 2:
+        length, width = values.squeeze().shape
+        speeds = float(length) ** (-(np.arange(width) // 2) / (width / 2))
+        waves = np.sin(np.outer(np.arange(length), speeds) + np.arange(width) % 2 * np.pi / 2)
+        waves *= root_mean_square(values) / root_mean_square(waves)
+        draft.fit(table, waves.reshape(values.shape), "a table of positions starts as sinusoids")
 
 
-def _set_bias(draft: Draft, node: Node, constant: np.ndarray, spread: float) -> None:
-    bias = _bias_after(draft, node)
-    if not bias or bias in draft.settled or np.abs(constant).max() < spread / 50:
-        return
-    values = np.round(constant, 2 - math.floor(math.log10(spread)))
-    why, earlier = "the constant output with the least loss", draft.choices.get(bias)
-    if earlier and isinstance(earlier.init, Standardized):  # a linear model
-        draft.choose(bias, Standardized(Constant(values.squeeze()), earlier.init.mean), why)
-    elif len(values) in (1, math.prod(draft.params[bias].sizes)):
-        shape = draft.params[bias].sizes if len(values) > 1 else ()
-        draft.choose(bias, Constant(values.reshape(shape)), why)
-
-
-def _bias_after(draft: Draft, layer: Node) -> str | None:
-    """A layer's bias, which may be added by an operator of its own."""
-    after = draft.graph.after(layer, "identity", "reshape")
-    if layer.bias or not (after and after.kind == "custom" and "add" in after.op):
-        return layer.bias
-    added = (source.behind("identity", "reshape") for source in after.inputs)
-    return next((source.name for source in added if source.is_param), None)
+def _can_be_fitted(draft: Draft, node: Node) -> bool:
+    """Whether it is a plain product of one weight with one array, whose start is ours to set."""
+    name = node.weight or ""
+    if node.kind == "rnn":
+        return name not in draft.settled and not draft.param(node).parts
+    if name not in draft.choices or draft.choices[name].init == ZERO or len(draft.calls[name]) != 1:
+        return False
+    is_plain = node.product.is_plain if node.product else node.kind in ("dense", "conv", "deconv")
+    is_dense = (
+        all(x.stype == "default" for x in draft.starter.batch.variables.values())
+        or node in draft.graph.behind_a_layer
+    )
+    return (
+        is_plain
+        and is_dense
+        and not node.attrs.get("layout", "").endswith("C")
+        and name not in draft.small
+    )

@@ -20,11 +20,12 @@ from ..param import ROLE_VALUES, Param
 from ..schemes.rule import Rule
 from .choices import Choice, rounded, scaled
 from .draft import ZERO, Draft
-from .fitting import OUTPUT_SHARE
 from .rescaling import scale_of
+from .scales import OUTPUT_SHARE
 
 _NORMALIZED_GAIN = 0.5  # before a norm layer the scale sets only how fast a weight turns
 _NEGLIGIBLE = 0.1  # a residual branch that is to be smaller than this starts at zero
+_SMALL, _EXPONENTIAL = 0.1, 1000  # a gain; what a function reaches on the grid if it grows so fast
 _LARGEST_HIDDEN_BIAS = 2  # beyond it, the activation that follows hardly sees the signal
 
 
@@ -84,6 +85,10 @@ def gains(draft: Draft) -> None:
         if activation:
             gain = activation.curve.gain()
             why = f"its gain makes up for the {activation.activation}"
+        after = draft.activation_after(layer)
+        if after and after.curve.values.max() > _EXPONENTIAL:
+            gain, why = _SMALL * gain, "it feeds an exponential, so it starts small"
+            draft.small.add(name)
         if draft.graph.feeds_norm(layer):
             gain, why = _NORMALIZED_GAIN, "a norm layer follows, and smaller weights learn faster"
         init = Kaiming(gain="relu" if abs(gain - 2**0.5) < 1e-3 else rounded(gain))
@@ -115,6 +120,7 @@ def embeddings(draft: Draft) -> None:
             draft.choose(layer.weight, Normal(rounded(sigma)), "unit scale" if sigma == 1 else why)
     for node in draft.graph.flow:
         for table in _tables_added_by(draft, node) if KINDS.get(node.op) == "add" else ():
+            draft.tables.append(table)
             draft.choose(table, Normal(rounded(sizes.get(_sum_of(draft, node), 1))), why)
 
 
@@ -152,6 +158,31 @@ def _factor_after(draft: Draft, node: Node) -> float:
         factor *= abs(user.number("scalar", 1) or 1) ** (-1 if "div" in user.op else 1)
         user = draft.graph.after(user, "identity", "reshape")
     return factor
+
+
+def multiplied_outputs(draft: Draft) -> None:
+    """Where two towers' outputs are multiplied, the size of each sets the step of the other.
+
+    So what they read starts with vectors of unit length, and not with values of unit size.
+    """
+    graph = draft.graph
+    towers = {n: {n} for n in graph.heads}
+    for node in graph.flow:
+        sides = [towers[source] for source in node.sources if source in towers]
+        if sides and node not in towers:
+            towers[node] = set().union(*sides)
+        is_product = node.kind == "multiply" or "dot" in node.op
+        if (
+            is_product
+            and len(sides) == 2
+            and not sides[0] & sides[1]
+            and not any(s.curve and s.curve.is_gate for s in node.sources)
+        ):
+            for layer in (x for x in upstream(towers[node]) if x.weight in draft.choices):
+                draft.small.add(layer.weight or "")
+                if layer.kind == "embedding":
+                    why = "its tower's output is multiplied with another, so it starts small"
+                    draft.choose(layer.weight or "", Normal(rounded(layer.shape[-1] ** -0.5)), why)
 
 
 def recurrent_layers(draft: Draft) -> None:

@@ -10,7 +10,7 @@ import mxnet as mx
 import numpy as np
 from mxnet.ndarray import NDArray
 
-from ..arrays import as_numpy, classic
+from ..arrays import as_numpy, classic, root_mean_square
 from ..graph.nodes import Node, Operator, evaluate
 from ..replica import Replica
 from ..replica.batch import Batch
@@ -24,6 +24,7 @@ class Reached:
     inputs: list[NDArray]
     output: np.ndarray
     run: Operator
+    size: float  # the RMS of the data that it reads
 
 
 @dataclass
@@ -51,7 +52,7 @@ def rescale(
             done[name].is_shared = True
         elif name:
             before = as_numpy(outputs[0]).astype(np.float64)
-            factors = decide(Reached(node, inputs, before, run))
+            factors = decide(Reached(node, inputs, before, run, size_read(node, inputs)))
             if name in factors and node.product:
                 factors.update(dict.fromkeys(node.product.parts, factors[name]))
             if factors:
@@ -73,6 +74,11 @@ def _with_present_weights(node: Node, inputs: list[NDArray], replica: Replica) -
         array if source.carries_data else evaluate([(source, port)], {}, replica.weights)[0]
         for array, source, port in zip(inputs, node.inputs, node.ports)
     ]
+
+
+def size_read(node: Node, inputs: list[NDArray]) -> float:
+    """The RMS of the data among a layer's inputs."""
+    return root_mean_square(inputs[node.product.data if node.product else 0])
 
 
 def scale_of(node: Node) -> str | None:

@@ -5,14 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from ..errors import integer
 from ..model import Model, open_model
 from ..replica import Replica
+from ..replica.batch import Batch
 from ..schemes.scheme import Scheme
+from ..training.feed import Item, one_or_many, read_items
+from ..training.judge import of_one_shape
 from ..training.objective import Loss
 from ..worker import in_worker
-from . import fitting, recipes
+from . import recipes, scales
 from .chains import long_chains
 from .draft import Draft
+from .fitting import MOST_SAMPLES, fit_to_batches
 from .keeping import ALL_KEPT, keeps_everything
 from .starter import Starter
 
@@ -21,13 +26,14 @@ _STEPS = (
     recipes.gains,
     long_chains,
     recipes.embeddings,
+    recipes.multiplied_outputs,
     recipes.recurrent_layers,
-    fitting.wake_zeros,  # the author's, before ours could block them
+    scales.wake_zeros,  # the author's, before ours could block them
     recipes.residual_branches,
-    fitting.standardize_features,
-    fitting.wake_zeros,
-    fitting.fit_to_data,
-    fitting.fit_to_task,
+    scales.standardize_features,
+    scales.wake_zeros,
+    scales.scale_to_data,
+    scales.scale_to_task,
 )
 
 
@@ -37,28 +43,43 @@ def suggest(
     label: Any = None,
     loss: Loss | None = None,
     keep: Sequence[str] | None = None,
+    batches: Any = None,
+    seed: int = 0,
 ) -> Scheme:
     """A Scheme under which `model` should train. Print it to see which layers get what, and why.
 
-    It is fitted to the model's structure and to the scale of `data`. With `loss` and `label`, or a
-    Module's loss layer and labels, the output also starts at the best constant. The model need not
-    be initialized, and is not changed. What is frozen, loaded or trained gets `Keep` rules;
-    the path globs in `keep` take the place of the last two.
+    From one batch, it has formulas that suit the model's structure and the data's scale. From
+    `batches`, of which it reads 2,048 samples, the layers are fitted to the data, and with a loss
+    the last ones to the labels; `seed` gives another draw of that. The model need not be
+    initialized, and is not changed. What is frozen, loaded or trained gets `Keep` rules; the path
+    globs in `keep` take the place of the last two.
     """
-    return _suggest(open_model(model), data, label, loss, keep)
+    one_or_many(data, label, batches)
+    target, items = open_model(model), [(data, label)]
+    if batches is not None:
+        items = read_items(target, batches, loss is not None, 0, MOST_SAMPLES)
+    return _suggest(target, items, loss, keep, integer("seed", seed, least=0))
 
 
 @in_worker
-def _suggest(model: Model, data: Sequence[Any], label: Any, loss: Loss | None, keep: Any) -> Scheme:
+def _suggest(model: Model, items: list[Item], loss: Loss | None, keep: Any, seed: int) -> Scheme:
     with Replica(model, improvise=True) as replica:
-        return suggestion(Starter(replica, replica.batch(data, label), loss, keep))
+        batches = [replica.batch(*items.pop(0)) for _ in range(len(items))]
+        first = batches[of_one_shape(batches)[0]]
+        return suggestion(Starter(replica, first, loss, keep), batches, seed)
 
 
-def suggestion(starter: Starter) -> Scheme:
-    """The scheme for a replica."""
+def suggestion(starter: Starter, batches: Sequence[Batch] = (), seed: int = 0) -> Scheme:
+    """The scheme for a replica, fitted to those `batches` that have the shape of its own."""
     draft = Draft(starter)
     for step in _STEPS:
         step(draft)
+    usable = [batch for batch in batches if batch.form == starter.batch.form]
+    usable = usable[: max(MOST_SAMPLES // starter.batch.size, 2)]
+    for batch in usable:
+        batch.require_finite()
+    if len(usable) > 1:
+        fit_to_batches(draft, usable, seed)
     own = [draft.params[name] for name in draft.own if name not in draft.choices]
     remarks = {
         "These keep their own initializer, which looks deliberate": own,
@@ -67,7 +88,7 @@ def suggestion(starter: Starter) -> Scheme:
     for remark, params in remarks.items():
         if params:
             more = f" and {len(params) - 8} more" * (len(params) > 8)
-            draft.notes.append(f"{remark}: {', '.join(p.path for p in params[:8])}{more}")
+            draft.notes[remark] = f"{remark}: {', '.join(p.path for p in params[:8])}{more}"
     if keeps_everything(starter.params, starter.kept):
-        draft.notes.append(ALL_KEPT)
+        draft.notes["kept"] = ALL_KEPT
     return draft.scheme()

@@ -23,7 +23,7 @@ Item = tuple[tuple[Any, ...], Any]
 def read_items(
     model: Model, batches: Any, has_loss: bool, steps: int, samples: int = 0
 ) -> list[Item]:
-    """As many batches as there are `steps`, and then as many as hold `samples`, or all there are.
+    """As many batches as there are `steps`, and then as many as stay within `samples`.
 
     Without a loss, a block that takes more inputs than a batch has gets the label as its last.
     """
@@ -40,10 +40,9 @@ def read_items(
             items.append((data, label))
             arrays = arrays_in([getattr(x, "data", x) if is_data_batch(x) else x for x in data])
             room -= 4 * sum(math.prod(x.shape) for x in arrays if getattr(x, "stype", "") != "csr")
-            samples -= (arrays[0].shape[0] if arrays and arrays[0].shape else 1) * (
-                len(items) > steps
-            )
-            if room < 0 or (len(items) >= steps and samples <= 0):
+            size = arrays[0].shape[0] if arrays and arrays[0].shape else 1
+            samples -= size * (len(items) > steps)
+            if room < 0 or (len(items) >= steps and samples < size):
                 break
     finally:
         _rewind(batches)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -15,7 +16,6 @@ from .objective import Loss
 from .tail import Tail, Values
 
 LEAST_GAIN = 0.03
-_MOST_BATCHES = 20  # on which a constant's loss is measured
 
 
 @dataclass(frozen=True)
@@ -59,12 +59,11 @@ class ConstantOutput:
         )
 
 
-def comparable(batches: Sequence[Batch]) -> list[int]:
-    """The places of some batches that have one shape, so that one constant output fits them."""
-    shapes = [(b.bucket, *(x.shape for x in b.variables.values())) for b in batches]
-    usual = max(shapes, key=shapes.count)
-    places = [place for place, shape in enumerate(shapes) if shape == usual]
-    return places[:: -(-len(places) // _MOST_BATCHES)]
+def of_one_shape(batches: Sequence[Batch]) -> list[int]:
+    """The places of the batches that have the commonest shape."""
+    forms = [batch.form for batch in batches]
+    usual = Counter(forms).most_common(1)[0][0]
+    return [place for place, form in enumerate(forms) if form == usual]
 
 
 def _mean_of(values: np.ndarray, tail: Tail, node: Node) -> np.ndarray:

@@ -78,9 +78,9 @@ class Tail:
         """The mean loss on another batch of the same shape, if the outputs were `values`."""
         return self._objective(values, batch, recompute=True)[0].value()
 
-    def slope(self, values: Values) -> tuple[float, Values]:
-        """The mean loss at `values`, and its gradient."""
-        goal, arrays = self._objective(values, self._batch, differentiable=True)
+    def slope(self, values: Values, other: Batch | None = None) -> tuple[float, Values]:
+        """The mean loss at `values`, perhaps on an `other` batch, and its gradient."""
+        goal, arrays = self._objective(values, other or self._batch, True, bool(other))
         backward(goal.terms)
         found = {node: gradient_of(array) for node, array in arrays.items()}
         value, scale = goal.measure()

@@ -13,22 +13,22 @@ from mxnet.ndarray import NDArray
 from ..graph.axes import axes_of
 from ..replica import Replica
 from ..replica.batch import Batch
-from .judge import Bar, ConstantOutput, comparable
+from .judge import Bar, ConstantOutput, of_one_shape
 from .objective import Loss, hybridized
 from .optimizer import Stepping
 from .steps import Training
 from .tail import Tail
 from .trials import Trial, window
 
-_MOST_HELD_OUT = 12  # batches
+_MOST_HELD_OUT, _MOST_JUDGED = 12, 20  # batches
 _SMALL_BATCH, _LEAST_TO_SPLIT = 32, 8  # samples
 
 
 class Task:
     """Trials of up to `steps`. The replica has to have run.
 
-    If the batches last that long, each is new to a trial, and the rest are `spare`. Otherwise the
-    last ones are held out, or a quarter of the only one, and the others recur.
+    If the batches last that long with some to `spare`, each is new to a trial. Otherwise the last
+    ones are held out, or a quarter of the only one, and the others recur.
     """
 
     def __init__(
@@ -39,6 +39,7 @@ class Task:
         stepping: Stepping,
         steps: int,
         seed: int = 0,
+        spare: int = 0,
     ) -> None:
         self.replica, self.loss, self.stepping, self._seed = (
             replica,
@@ -52,8 +53,8 @@ class Task:
         self.spare = batches[steps:] or batches[:1]
         if self.is_one_batch:
             self._split(batches[0], steps)
-        elif len(batches) < steps:
-            cut = len(batches) - min(max(len(batches) // 4, 1), _MOST_HELD_OUT)
+        elif len(batches) < steps + spare:
+            cut = len(batches) - min(-(-len(batches) // 4), _MOST_HELD_OUT)
             self._training, self._held_out = batches[:cut], batches[cut:]
             self.spare = self._training
         #: Whether there are no other samples to judge a trial on than those that it trains on.
@@ -116,7 +117,8 @@ class Task:
             steps = range(len(trial.losses))[window(len(trial.losses))]
             batches = [self._training[step % len(self._training)] for step in steps]
             curves = [trial.latest()]
-        places, constant = comparable(batches), self._constant
+        places, constant = of_one_shape(batches), self._constant
+        places = places[:: -(-len(places) // _MOST_JUDGED)]
         with self.replica.using(trial.state.weights):
             bar = constant.bar(self.replica, [batches[place] for place in places], self.loss)
         return bar, float(np.fmin.reduce(np.array(curves)[:, places].mean(axis=1)))

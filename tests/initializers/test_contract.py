@@ -38,6 +38,8 @@ CASES = [
     (mxinit.Sparse(0.5, 1), MATRIX),
     (mxinit.Bilinear(), KERNEL),
     (mxinit.Standardized(mxinit.LeCun(), 1, list(range(1, 31))), MATRIX),
+    (mxinit.Fitted.of(np.arange(360.0).reshape(MATRIX)), MATRIX),
+    (mxinit.Seeded(mxinit.Kaiming(), 4), KERNEL),
     (mxinit.LSTMBias(2), (16,)),
     (mxinit.PyTorchDefault(), KERNEL),
     (mxinit.KerasDefault(), KERNEL),

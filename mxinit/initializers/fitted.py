@@ -1,0 +1,111 @@
+"""A start that was fitted to data, in a form that is small enough for a config."""
+
+from __future__ import annotations
+
+import base64
+import math
+import re
+import reprlib
+from typing import Any
+
+import numpy as np
+
+from ..errors import MxinitError, flag, integer, number
+from ..param import Param
+from ..sampling import subkey
+from .base import Initializer, require_float
+from .config import as_formula
+from .constant import Constant
+
+_LARGEST = 2.0**14  # of the stored values, so that small ones keep their digits too
+
+
+class Fitted(Initializer):
+    """`scale` times the little-endian float16 numbers in the base64 text `values`, row by row.
+
+    With `pairs`, they are the first half of the rows, and the second half is their negative.
+    `suggest(batches=...)` makes these, and `Fitted.of(array)` makes one of any array.
+
+    >>> Fitted.of([[1, 2], [-1, -2]]).dumps()[:69]
+    '["mxinit.fitted", {"shape": [2, 2], "scale": 0.0001220703125, "pairs"'
+    """
+
+    random = needs_layer = False
+    shape: list[int]
+    scale: float
+    pairs: bool
+    values: str
+
+    def __init__(self, shape: Any, values: str, scale: float = 1, pairs: bool = False) -> None:
+        try:
+            shape = [integer("shape", size, least=1) for size in shape]
+            stored = np.frombuffer(base64.b64decode(values, validate=True), "<f2")
+        except (TypeError, ValueError):
+            raise MxinitError(
+                f"shape must be a list of sizes, and values base64, not {reprlib.repr(values)}"
+            ) from None
+        if (
+            stored.size * (1 + flag("pairs", pairs)) != math.prod(shape)
+            or not np.isfinite(stored).all()
+        ):
+            raise MxinitError(f"values does not hold the finite numbers of shape {shape}")
+        super().__init__(
+            shape=shape, scale=number("scale", scale), pairs=bool(pairs), values=values
+        )
+
+    @classmethod
+    def of(cls, array: Any) -> Fitted:
+        """The initializer that gives `array`, to three digits."""
+        array = np.atleast_1d(np.asarray(array, float))
+        half = len(array) // 2
+        pairs = np.array_equal(array[:half], -array[half:])
+        scale = float(np.abs(array).max()) / _LARGEST or 1.0
+        stored = ((array[:half] if pairs else array) / scale).astype("<f2")
+        return cls(array.shape, base64.b64encode(stored.tobytes()).decode(), scale, pairs)
+
+    def check(self, param: Param) -> None:
+        """Raise unless `param` is a float array of this shape."""
+        require_float(Constant(self.scale), param, abs(self.scale) * _LARGEST)  # with a short repr
+        if param.known and list(param.sizes) != self.shape:
+            raise MxinitError(
+                f"values of shape {self.shape} do not fit {param.path}, {param.shape}"
+            )
+
+    def fill(self, out: np.ndarray, param: Param, key: bytes) -> None:
+        """Write the values."""
+        stored = np.frombuffer(base64.b64decode(self.values), "<f2").astype(np.float32) * self.scale
+        out[...] = (np.concatenate([stored, -stored]) if self.pairs else stored).reshape(out.shape)
+
+
+class Seeded(Initializer):
+    """Always the same draw of `init`, as later layers that were fitted to that draw need it.
+
+    The draw depends on `seed` and on the layer's position, so it is the same in an export.
+
+    >>> Seeded("mxinit.lecun", 3)
+    Seeded(init=['mxinit.lecun', {'rnd_type': 'gaussian'}], seed=3)
+    """
+
+    random = False
+    init: Initializer
+    seed: int
+
+    def __init__(self, init: Any, seed: int = 0) -> None:
+        super().__init__(init=as_formula(init), seed=integer("seed", seed))
+        self.__dict__["needs_weight"] = self.init.needs_weight
+
+    def check(self, param: Param) -> None:
+        """Raise unless `init` can fill `param`."""
+        self.init.check(param)
+
+    def fill(self, out: np.ndarray, param: Param, key: bytes) -> None:
+        """Write the values of `init` for a key of its own."""
+        place = param.layer and (param.layer.index, param.layer.place)
+        ending = re.search(r"([lr]\d+_)?([ih]2[hr]_)?[^_.]*$", param.name)  # less any prefix
+        self.init.fill(
+            out, param, subkey(b"%d" % self.seed, (place, ending and ending[0], param.sizes))
+        )
+
+    def std(self, param: Param) -> float | None:
+        """That of `init`."""
+        return self.init.std(param)

@@ -1,0 +1,260 @@
+"""Set the scales of a draft from one batch, by running it on the replica."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from dataclasses import replace
+
+import numpy as np
+from mxnet.ndarray import NDArray
+
+from ..arrays import as_numpy, root_mean_square
+from ..errors import MxinitError
+from ..graph.nodes import Node, Operator
+from ..initializers.base import arguments_of
+from ..initializers.constant import Constant
+from ..initializers.gains import gain_value
+from ..initializers.orthogonal import Orthogonal
+from ..initializers.standardized import Standardized
+from ..param import input_glob
+from ..recording.features import Features
+from ..recording.record import project
+from ..schemes.rule import Rule
+from ..training.objective import backward, gradient_of, has_loss_layers
+from ..training.tail import Tail
+from .choices import rounded
+from .draft import SEE_THROUGH, ZERO, Draft
+from .rescaling import Reached, rescale, scale_of, size_read
+
+_TOLERATED_DRIFT = 4  # in a layer's RMS, before it gets a gain of its own
+_MOST_CORRECTION = 100  # a signal that is further off than this was lost, not scaled
+_MOST_UNEXPLAINED = 3  # more such gains would only paper over an activation that was missed
+_FAR_PRIOR = 4  # an author's bias is replaced if it adds this many times the least loss
+#: The output starts with this share of the targets' spread, or with this spread for classes.
+OUTPUT_SHARE = 0.5
+
+
+def restart(draft: Draft) -> None:
+    """Give the replica the draft's weights."""
+    draft.starter.replica.restart(draft.starter.values(draft.scheme(), 0))
+
+
+def wake_zeros(draft: Draft) -> None:
+    """A parameter that starts at zero has to get a gradient, which a ReLU after it would block."""
+    starter, fallbacks, draft.fallbacks = draft.starter, draft.fallbacks, {}
+    if fallbacks:
+        restart(draft)
+        if backward(*project(starter.replica.run(starter.batch, own_loss=False).result)):
+            for name, fallback in fallbacks.items():
+                slope = gradient_of(starter.replica.weights[name])
+                if slope is None or not as_numpy(slope).any():
+                    draft.choices[name] = fallback
+
+
+def standardize_features(draft: Draft) -> None:
+    """Centre and scale a first dense layer's input, if its features have units of their own."""
+    starter, later = draft.starter, draft.graph.behind_a_layer
+
+    def visit(node: Node, inputs: list[NDArray], run: Operator) -> list[NDArray]:
+        name = node.weight or ""
+        is_ours = name in draft.choices and name not in draft.settled and not node.product
+        if is_ours and node.kind == "dense" and node not in later and len(draft.calls[name]) == 1:
+            features = Features(inputs[0], draft.params[name].block_shape()[2])
+            if not features.are_alike or features.are_off_centre:
+                bias = None if node.bias in draft.settled else node.bias
+                mean, scale = features.standardization(centred=bool(bias))
+                why = "each feature is scaled, as if the data were standardized"
+                draft.choose(name, Standardized(draft.choices[name].init, mean, scale), why)
+                if bias:
+                    draft.choose(bias, Standardized(ZERO, mean), "it centres each feature")
+        return run(inputs)
+
+    starter.replica.run(starter.batch, visit, starter.loss is None)
+
+
+def scale_to_data(draft: Draft) -> None:
+    """Scale each first layer to the data, and any other whose output is far from what was meant."""
+    starter, later = draft.starter, draft.graph.behind_a_layer
+
+    def decide(reached: Reached) -> dict[str, float]:
+        node, name = reached.node, scale_of(reached.node)
+        sizes = read[node.weight]
+        if len(sizes) > 1 and sizes[0]:  # as if this first use read as much as all uses do
+            factor = math.sqrt(np.mean(np.square(sizes))) / sizes[0]
+            reached = replace(reached, size=reached.size * factor, output=reached.output * factor)
+        elif len(sizes) > 1:
+            reached = replace(
+                reached, size=math.sqrt(np.mean(np.square(sizes))), output=np.array(math.inf)
+            )
+        if node.is_recurrent and node not in later and not node.reads_state:
+            return _first_recurrent(draft, reached)
+        if name not in draft.choices or name in draft.settled or node.kind == "embedding":
+            return {}
+        if name in draft.small and node in later:
+            return {}
+        return (_later_layer if node in later else _first_layer)(draft, reached, name)
+
+    def measure(node: Node, inputs: list[NDArray], run: Operator) -> list[NDArray]:
+        if node.weight:
+            read[node.weight].append(size_read(node, inputs))
+        return run(inputs)
+
+    read: dict[str | None, list[float]] = defaultdict(list)
+    restart(draft)
+    if (
+        max(Counter(node.weight for node in draft.graph.flow if node.weight).values(), default=0)
+        > 1
+    ):
+        starter.replica.run(starter.batch, measure, starter.loss is None)
+    rescale(starter.replica, starter.batch, decide, starter.loss is None)
+
+
+def _first_recurrent(draft: Draft, reached: Reached) -> dict[str, float]:
+    name, size = reached.node.weight or "", reached.size
+    layer = draft.params[name].layer
+    if not size or abs(math.log(size)) < math.log(1.1) or name in draft.settled or not layer:
+        return {}
+    why = f"{name}: scaled to the data, whose RMS is {size:.3g}"
+    rule = Rule(Orthogonal(rounded(1 / size)), index=layer.index, name=input_glob(name), why=why)
+    draft.extra_rules.insert(0, rule)
+    return {name: 1 / size}
+
+
+def _first_layer(draft: Draft, reached: Reached, name: str) -> dict[str, float]:
+    node, size = reached.node, reached.size
+    if isinstance(draft.choices[name].init, Standardized) or not size:
+        return {}
+    factor = _unit_response(draft, reached, name) / (1 if draft.graph.feeds_norm(node) else size)
+    if abs(math.log(factor)) < math.log(1.1):
+        return {}
+    draft.scale(name, factor, f"scaled to the data, whose RMS is {size:.3g}")
+    return {name: factor}
+
+
+def _unit_response(draft: Draft, reached: Reached, name: str) -> float:
+    """The factor that undoes whatever a product does to its weight, such as scaling it."""
+    product = reached.node.product
+    if not product or product.is_plain:
+        return 1
+    arguments = arguments_of(draft.choices[name].init)
+    meant = gain_value(arguments.get("gain", arguments.get("value", 1)))
+    operand = as_numpy(reached.inputs[product.operand])
+    found = root_mean_square(operand[operand != 0]) * math.sqrt(product.fans[0])
+    return meant / found if 0 < found < math.inf and not 0.8 < meant / found < 1.25 else 1
+
+
+def _later_layer(draft: Draft, reached: Reached, name: str) -> dict[str, float]:
+    factor = _unit_response(draft, reached, name)
+    if factor != 1:
+        draft.scale(name, rounded(factor, 1), "rescaled for what the layer does to its weight")
+        factor = rounded(factor, 1)
+    drift = root_mean_square(reached.output) * factor / draft.sizes.get(name, 1)
+    if (
+        not drift < math.inf
+        or draft.graph.feeds_norm(reached.node)
+        or _is_quiet(draft, reached.node)
+    ):
+        return {name: factor} if factor != 1 else {}
+    path, before = draft.params[name].path, reached.node.sources[0].behind(*SEE_THROUGH)
+    is_off = not 1 / _TOLERATED_DRIFT < drift < _TOLERATED_DRIFT
+    draft.unexplained += [path] * (is_off and before.kind in ("other", "custom"))
+    if not drift > 1 / _MOST_CORRECTION:
+        draft.notes.setdefault(
+            "signal", f"The signal is lost before {path}, and no gain would restore it."
+        )
+    elif is_off and len(draft.unexplained) > _MOST_UNEXPLAINED:
+        draft.notes.setdefault(
+            "signal",
+            f"What comes before {path} is not understood, and keeps changing the scale.",
+        )
+    elif is_off:
+        correction = 2.0 ** -round(math.log2(drift))
+        draft.scale(name, correction, "corrected for the scale of its input on this batch")
+        factor *= correction
+    return {name: factor} if factor != 1 else {}
+
+
+def _is_quiet(draft: Draft, node: Node) -> bool:
+    """Whether the layer reads something that was made small on purpose."""
+    source = node.sources[0]
+    while len(source.sources) == 1 and not source.weight and source.kind != "norm":
+        source = source.sources[0]
+    names = {param.name for param in source.params_at(1)}
+    return any(name in draft.settled and name not in draft.starter.kept for name in names) and (
+        source not in {n for path in draft.graph.main_paths for n in path}
+    )
+
+
+def last_layers(draft: Draft) -> list[Node]:
+    """The layers whose outputs the loss reads, if there is a loss."""
+    starter, graph = draft.starter, draft.graph
+    if not (starter.loss or has_loss_layers(starter.replica) or starter.is_own_loss):
+        return []
+    branches = {branch.behind("identity", "scale") for branch in graph.branches.values()}
+    heads = [n for n in graph.heads if n.weight in draft.calls and n.kind != "embedding"]
+    return [node for node in heads if node not in branches and not graph.feeds_norm(node)]
+
+
+def scale_to_task(draft: Draft) -> None:
+    """Start the output at the best constant, with a spread that suits the targets."""
+    starter, heads = draft.starter, last_layers(draft)
+    if not heads:
+        return
+    restart(draft)
+    tail = Tail(starter.replica, starter.batch, starter.loss, heads)
+    if not tail.now:  # under the draft, the model takes another way
+        return
+    constants, least = tail.best_constant()
+    if not math.isfinite(least):
+        raise MxinitError("the loss is NaN or infinite for a constant output: check the labels")
+    for node in {node.weight: node for node in tail.now}.values():
+        step, lowest = tail.free_descent(tail.spread_out(constants), [node])
+        step = step if lowest < least - abs(least) / 10 else None
+        spread = (root_mean_square(step[node]) if step else 1) or 1
+        prior = np.zeros(1)
+        if node.bias and node.bias in draft.settled:
+            prior = as_numpy(starter.replica.weights[node.bias]).mean(keepdims=True)
+            own = tail.loss(tail.spread_out({**constants, node.weight or "": prior}))
+            if own > least + _FAR_PRIOR * abs(least) and node.bias not in starter.kept:
+                draft.settled.discard(node.bias)  # the author's bias is the fault
+                draft.choose(node.bias, ZERO, "its own initializer is far from the labels")
+        now, level = tail.now[node] - prior, tail.spread_out(constants)
+        factor = spread / (root_mean_square(now) or spread)
+        # Behind an exponential, say, that spread would cost far more than a squared loss makes it.
+        most = least + max(OUTPUT_SHARE * (least - max(lowest, least - max(abs(least), 1))), 0)
+        for _ in range(6 if most > least else 0):
+            if tail.loss({**level, node: level[node] + OUTPUT_SHARE * factor * now}) > most:
+                factor /= 2
+        _scale_head(draft, node, factor, bool(step))
+        _set_bias(draft, node, constants[node.weight or ""], spread)
+
+
+def _scale_head(draft: Draft, node: Node, factor: float, has_targets: bool) -> None:
+    name, is_tied = scale_of(node), len({n.kind for n in draft.calls[node.weight or ""]}) > 1
+    if name and name not in draft.settled and not is_tied:
+        factor = min(factor, 1 / OUTPUT_SHARE) if name in draft.small else factor
+        why = "scaled to the targets" if has_targets else "the output starts close to its bias"
+        draft.scale(name, OUTPUT_SHARE * factor, why)
+
+
+def _set_bias(draft: Draft, node: Node, constant: np.ndarray, spread: float) -> None:
+    bias = _bias_after(draft, node)
+    if not bias or bias in draft.settled or np.abs(constant).max() < spread / 50:
+        return
+    values = np.round(constant, 2 - math.floor(math.log10(spread)))
+    why, earlier = "the constant output with the least loss", draft.choices.get(bias)
+    if earlier and isinstance(earlier.init, Standardized):  # a linear model
+        draft.choose(bias, Standardized(Constant(values.squeeze()), earlier.init.mean), why)
+    elif len(values) in (1, math.prod(draft.params[bias].sizes)):
+        shape = draft.params[bias].sizes if len(values) > 1 else ()
+        draft.choose(bias, Constant(values.reshape(shape)), why)
+
+
+def _bias_after(draft: Draft, layer: Node) -> str | None:
+    """A layer's bias, which may be added by an operator of its own."""
+    after = draft.graph.after(layer, "identity", "reshape")
+    if layer.bias or not (after and after.kind == "custom" and "add" in after.op):
+        return layer.bias
+    added = (source.behind("identity", "reshape") for source in after.inputs)
+    return next((source.name for source in added if source.is_param), None)
