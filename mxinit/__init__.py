@@ -36,6 +36,7 @@ from .schemes.rule import Rule
 from .schemes.scheme import Scheme
 from .suggest.calibrate import calibrate
 from .suggest.suggestion import suggest
+from .watch.watching import watch
 
 __version__ = "0.1.0"
 
@@ -89,6 +90,7 @@ __all__ = [
     "presets",
     "record",
     "suggest",
+    "watch",
 ]
 
 

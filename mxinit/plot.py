@@ -21,7 +21,7 @@ __all__ = ["comparison", "depth", "histograms", "report", "training"]
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLORS = ("#D55E00", "#0072B2", "#009E73", "#E69F00", "#CC79A7", "#56B4E9")
 _STATISTICS = ("signal", "std", "mean", "dead", "saturated", "grad_std")
-_MOST_PANELS, _MOST_NAMES, _LONGEST_NAME = 12, 20, 26
+_MOST_PANELS, _MOST_NAMES, _MOST_LINES = 12, 20, 4
 
 
 class Figure(matplotlib.figure.Figure):
@@ -55,7 +55,7 @@ def depth(*results: Any, labels: Sequence[str] | None = None) -> Figure:
     names = [layer.name for layer in max(paths, key=len)]
     stem = os.path.commonprefix(names).rpartition("_")[0] if len(names) > 1 else ""
     ticks = range(0, len(names), -(-len(names) // _MOST_NAMES))
-    short = [_literal(names[i].removeprefix(f"{stem}_")[-_LONGEST_NAME:]) for i in ticks]
+    short = [_literal(names[i].removeprefix(f"{stem}_")[-26:]) for i in ticks]
     for ax, statistic, title in (
         (forward, "signal", "Forward: signal (std across samples)"),
         (backward, "grad_std", "Backward: std of the gradient"),
@@ -137,51 +137,59 @@ def _histogram_columns(layers: Sequence[LayerStats]) -> Figure:
 
 
 def training(recorded: Any, statistics: Sequence[str] = ("signal", "grad_std", "dead")) -> Figure:
-    """The loss and each layer's statistics over the steps of a recorder, or of its traces."""
+    """The loss and each layer's statistics over the steps of a watch, a recorder or its traces.
+
+    Of more than six layers, those that end furthest from the rest are named.
+    """
     traces = list(getattr(recorded, "traces", recorded))
     if not traces:
-        raise MxinitError("nothing was recorded: the recorder has not observed a batch")
+        raise MxinitError("nothing was recorded: no batch has been observed")
     # An unrolled cell counts with its last step.
     tables = [{name: rows[-1] for name, rows in trace.folded().items()} for trace in traces]
     names = list(dict.fromkeys(name for table in tables for name in table))
     steps = [i if trace.step is None else trace.step for i, trace in enumerate(traces)]
     statistics = [statistics] if isinstance(statistics, str) else statistics
-    losses = np.array([trace.loss for trace in traces], dtype=float)
-    count = len(statistics) + any(trace.loss is not None for trace in traces)
-    figure, (axes,) = new_figure(1, count, (3.2 * count + 1.6, 3.4))
+    loss_steps, losses = getattr(recorded, "losses", (steps, [trace.loss for trace in traces]))
+    count = len(statistics) + any(loss is not None for loss in losses)
+    figure, (axes,) = new_figure(1, count, (3.4 * count + 0.4, 4.4))
     if count > len(statistics):
-        axes[0].plot(
-            steps, np.where(np.isfinite(losses), losses, np.nan), ".-", markersize=3, color="0.2"
-        )
+        losses = np.array(losses, dtype=float)
+        finite = np.where(np.isfinite(losses), losses, np.nan)
+        axes[0].plot(loss_steps, finite, ".-", markersize=1, linewidth=0.7, color="0.2")
         axes[0].set(title="loss", xlabel="step")
-        finite = losses[np.isfinite(losses)]
-        if finite.size and 0 < 10 * finite.min() < finite.max():
-            _log_scale(axes[0], [_positive(losses)])
-        axes = axes[1:]
-    shades = matplotlib.cm.ScalarMappable(matplotlib.colors.Normalize(1, len(names)), "viridis")
-    for ax, statistic in zip(axes, statistics):
+        _fit_scale(axes[0], losses)
+    for ax, statistic in zip(axes[count - len(statistics) :], statistics):
         statistic = choice("statistic", statistic, _STATISTICS)
-        logarithmic = statistic in ("signal", "std", "grad_std")
-        for place, name in enumerate(names, start=1):
-            values = np.array([getattr(t.get(name), statistic, None) for t in tables], dtype=float)
-            values = _positive(values) if logarithmic else values
-            ax.plot(steps, values, ".-", markersize=3, color=shades.to_rgba(np.array(place)))
-        ax.set(title=statistic, xlabel="step")
-        if logarithmic:
-            _log_scale(ax, [line.get_ydata() for line in ax.lines])
-        elif statistic != "mean":
-            ax.set_ylim(-0.03, 1.03)
-    if len(names) > _MOST_PANELS:
-        figure.colorbar(shades, ax=axes, label="layers and activations, in call order")
-    else:
-        _legend(axes[-1], axes[-1].lines, names, loc="upper left", bbox_to_anchor=(1, 1))
+        rows = [[getattr(table.get(name), statistic, None) for table in tables] for name in names]
+        _draw_layers(ax, statistic, steps, names, np.array(rows, dtype=float))
     return figure
+
+
+def _draw_layers(ax: Any, statistic: str, steps: list[int], names: list[str], table: Any) -> None:
+    is_scale = statistic in ("signal", "std", "grad_std")
+    lines = ax.plot(steps, (_positive(table) if is_scale else table).T, color="0.8", linewidth=0.7)
+    measured = np.flatnonzero(~np.isnan(table).all(axis=1))
+    ends = np.log10(np.maximum(table[measured, -1], 1e-12)) if is_scale else table[measured, -1]
+    middle = np.median(ends[np.isfinite(ends)]) if np.isfinite(ends).any() else 0
+    distance = np.nan_to_num(abs(ends - middle), nan=np.inf)
+    furthest = np.argsort(-distance, kind="stable")[:_MOST_LINES]
+    named = measured if len(measured) <= len(COLORS) else measured[np.sort(furthest)]
+    for place, color in zip(named, COLORS):
+        lines[place].set(color=color, linewidth=1.4, marker=".", markersize=3, zorder=3)
+    ax.set(title=statistic, xlabel="step")
+    if is_scale:
+        _log_scale(ax, [line.get_ydata() for line in lines])
+    elif statistic != "mean":
+        ax.set_ylim(-0.03, 1.03)
+    below = {"loc": "upper left", "bbox_to_anchor": (0, -0.16), "fontsize": 8}
+    _legend(ax, [lines[i] for i in named], [_short(names[i], 40) for i in named], **below)
 
 
 def comparison(result: Any) -> Figure:
     """Each start's loss curve at its best rate, and its loss against the rate.
 
-    The rates are compared after the steps of the first round, which all of them took.
+    The rates are compared after the steps of the first round, which all of them took. A run that
+    diverges, or by then is worse than at its start, is a cross at the top.
     """
     if not isinstance(result, Comparison):
         raise MxinitError(f"expected a Comparison, not {type(result).__name__}")
@@ -190,24 +198,26 @@ def comparison(result: Any) -> Figure:
     trials = {row.name: [Trial("", r, list(c)) for r, c in row.curves.items()] for row in rows}
     sound = [trial for group in trials.values() for trial in group if not trial.diverges]
     steps = min((len(trial.losses) for trial in sound), default=1)
+    usual = np.median([trial.losses[0] for trial in sound] or [np.inf])
+    ceiling, labels, drawn = usual + abs(usual) / 2, [], [np.empty(0)]
     for color, row in zip(itertools.cycle(COLORS), rows):
-        losses = np.array(row.curves.get(row.rate or 0, [np.nan]))
+        rate = row.rate or row.rate_factor
+        labels.append(f"{row.name}, {rate:g}" if rate else f"{row.name}, diverged")
+        losses = np.array(row.curves.get(rate or 0, [np.nan]))
         window = np.ones(max(len(losses) // 25, 1))
         smooth = np.convolve(losses, window / len(window), "valid")
         curves.plot(np.arange(len(smooth)) + len(window) // 2, smooth, color=color)
-        scores = [np.nan if t.diverges else t.score(steps) for t in trials[row.name]]
-        rates.plot(list(row.curves), scores, "o-", color=color, markersize=4)
-        lost = [trial.rate for trial in trials[row.name] if trial.diverges]
-        top = {"transform": rates.get_xaxis_transform()}
-        rates.plot(lost, [0.98 - 0.03 * rows.index(row)] * len(lost), "x", color=color, **top)
+        scores = np.array([np.inf if t.diverges else t.score(steps) for t in trials[row.name]])
+        tried, is_lost = np.array(list(row.curves)), ~(scores < ceiling)
+        rates.plot(tried, np.where(is_lost, np.nan, scores), "o-", color=color, markersize=4)
+        top = np.full(is_lost.sum(), 0.98 - 0.03 * rows.index(row))
+        rates.plot(tried[is_lost], top, "x", color=color, transform=rates.get_xaxis_transform())
+        drawn.append(scores[~is_lost])
     curves.set(title="Training loss, at each start's best rate", xlabel="step")
-    rates.set(title=f"Loss after {steps} steps (× diverges)", xlabel="learning rate", xscale="log")
-    for ax in (curves, rates):
-        drawn = np.concatenate([line.get_ydata() for line in ax.lines if line.get_marker() != "x"])
-        drawn = drawn[np.isfinite(drawn)]
-        if drawn.size and 0 < 10 * drawn.min() < drawn.max():
-            ax.set_yscale("log")
-    labels = [f"{row.name}, {row.rate:g}" if row.rate else f"{row.name}, diverged" for row in rows]
+    rate_name = "factor on the script's rate" if result.best.rate_factor else "learning rate"
+    rates.set(title=f"Loss after {steps} steps (× fails)", xlabel=rate_name, xscale="log")
+    _fit_scale(curves, np.concatenate([[], *(line.get_ydata() for line in curves.lines)]))
+    _fit_scale(rates, np.concatenate(drawn))
     _legend(curves, curves.lines, labels)
     return figure
 
@@ -244,6 +254,16 @@ def _width(layer: LayerStats) -> float:
 def _positive(values: Any) -> np.ndarray:
     array = np.array(values, dtype=float)
     return np.where(np.isfinite(array) & (array > 0), array, np.nan)
+
+
+def _fit_scale(ax: Any, losses: np.ndarray) -> None:
+    finite = losses[np.isfinite(losses)]
+    if finite.size and 0 < 10 * finite.min() < finite.max():
+        ax.set_yscale("log")
+
+
+def _short(name: str, longest: int) -> str:
+    return name if len(name) <= longest else "…" + name[1 - longest :]
 
 
 def _log_scale(ax: Any, series: list[np.ndarray]) -> None:

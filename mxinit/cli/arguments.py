@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import os
 import re
+import signal
 import sys
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -14,8 +17,9 @@ from ..errors import MxinitError, cause
 from .check import check
 from .compare_saved import compare_starts
 from .losses import LOSSES
+from .scripts import compare_script, run
 
-OK, FAILING, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
+OK, FAILING, BAD_INPUT, INTERRUPTED, CLOSED_PIPE = 0, 1, 2, 130, 141
 
 
 class _Parser(argparse.ArgumentParser):
@@ -23,13 +27,14 @@ class _Parser(argparse.ArgumentParser):
         self.exit(BAD_INPUT, f"mxinit: {message} (see {self.prog} --help)\n")
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(has_script: bool) -> argparse.ArgumentParser:
     parser = _Parser(prog="mxinit", description="Weight initialization for MXNet and Gluon.")
     parser.add_argument("--version", action="version", version=f"mxinit {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
 
+    _add_run(commands)
+    _add_compare(commands, has_script)
     _add_check(commands)
-    _add_compare(commands)
     reproduce = commands.add_parser("reproduce", help="run the experiments and draw their figures")
     reproduce.set_defaults(run=_reproduce)
     reproduce.add_argument(
@@ -71,28 +76,56 @@ def _add_check(commands: Any) -> None:
     add("--suggest", type=Path, metavar="FILE", help="write a config that should train")
 
 
-def _add_compare(commands: Any) -> None:
+def _add_script(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("script", metavar="SCRIPT.py", help="your training script")
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, metavar="ARGS", help="its arguments")
+
+
+def _add_run(commands: Any) -> None:
+    parser = commands.add_parser(
+        "run",
+        help="run a training script as it is, and say why it does not learn",
+        epilog="Exit code: the script's own if that is not 0, else 1 if a finding is an error.",
+    )
+    parser.set_defaults(run=run)
+    add = parser.add_argument
+    add("--init", metavar="CONFIG", help="a config to start from, or the word suggest")
+    add("--rate-factor", type=float, default=1, metavar="F", help="multiplies every rate")
+    add("--steps", type=int, metavar="N", help="stop after so many updates")
+    add("--json", type=Path, metavar="FILE", help="write the verdict")
+    add("--plot", type=Path, metavar="FILE", help="draw the loss and the layers")
+    add("--tensorboard", type=Path, metavar="DIR", help="write the layers' statistics")
+    _add_script(parser)
+
+
+def _add_compare(commands: Any, has_script: bool) -> None:
     parser = commands.add_parser(
         "compare",
-        help="train copies of a model, to find the start and the rate that learn best",
+        help="train a SCRIPT.py or a saved model briefly, to find the start and the rate",
         epilog="Exit code: 0 if a start learns, 1 if none does, 2 on bad input.",
     )
-    parser.set_defaults(run=compare_starts)
-    _add_task(parser)
-    add = parser.add_argument
-    add("--data", type=Path, action="append", required=True, metavar="NPY", help="once per input")
+    parser.set_defaults(run=compare_script if has_script else compare_starts)
+    add, shown = parser.add_argument, "(default: %(default)s)"
     add("--init", type=Path, action="append", default=[], metavar="CONFIG", help="a candidate")
-    add("--optimizer", default="sgd", metavar="NAME", help="any of MXNet's (default: sgd)")
     add(
-        "--momentum", type=float, metavar="X", help="(default: the optimizer's, which is 0 for sgd)"
+        "--steps",
+        type=int,
+        default=3000 if has_script else 1500,
+        metavar="N",
+        help=f"over all trials {shown}",
     )
-    add("--rates", type=_rates, metavar="A,B", help="the rates to try (default: search)")
-    add("--steps", type=int, default=1500, metavar="N", help="over all trials (default: 1500)")
-    add("--batch-size", type=int, default=32, metavar="N", help="(default: 32)")
-    add("--seed", type=int, default=0, metavar="N", help="(default: 0)")
-    shown = "(default: %(default)s)"
     add("--out", type=Path, default="best-init.json", metavar="FILE", help=f"the winner {shown}")
     add("--plot", type=Path, default="comparison.png", metavar="FILE", help=f"the curves {shown}")
+    if has_script:
+        add("--json", action="store_true", help="print JSON in place of text")
+        return _add_script(parser)
+    _add_task(parser)
+    add("--data", type=Path, action="append", required=True, metavar="NPY", help="once per input")
+    add("--optimizer", default="sgd", metavar="NAME", help="any of MXNet's (default: sgd)")
+    add("--momentum", type=float, metavar="X", help="(default: the optimizer's; 0 for sgd)")
+    add("--rates", type=_rates, metavar="A,B", help="the rates to try (default: search)")
+    add("--batch-size", type=int, default=32, metavar="N", help="(default: 32)")
+    add("--seed", type=int, default=0, metavar="N", help="(default: 0)")
 
 
 def _shape(text: str) -> tuple[int, ...]:
@@ -109,18 +142,26 @@ def _rates(text: str) -> list[float]:
         raise argparse.ArgumentTypeError(f"{text!r} is not a list like 0.1,0.01") from None
 
 
-def _reproduce(args: argparse.Namespace) -> bool:
+def _reproduce(args: argparse.Namespace) -> int:
     from ..experiments.reproduce import reproduce  # loads matplotlib
 
     reproduce(args.out, args.names)
-    return True
+    return OK
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit code."""
-    args = _parser().parse_args(argv)
+    words = sys.argv[1:] if argv is None else list(argv)
+    args = _parser(any(word.endswith(".py") for word in words)).parse_args(words)
+    if threading.current_thread() is threading.main_thread() and args.command == "compare":
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that no trial is left
     try:
-        return OK if args.run(args) else FAILING
+        code = args.run(args)
+        sys.stdout.flush()
+        return code
+    except BrokenPipeError:  # the reader has had enough, as `head` does
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return CLOSED_PIPE
     except Exception as error:  # an uncaught one would exit with 1, which means a finding
         expected = isinstance(error, (MxinitError, OSError))
         message = str(error) if expected else f"{type(error).__name__}: {cause(error)}"

@@ -24,8 +24,8 @@ from .outputs import check_outputs, write_outputs
 _BATCH, _BATCH_VALUES = 256, 1 << 21  # the most samples and values that are run at once
 
 
-def check(args: Namespace) -> bool:
-    """Print the diagnosis and write the files asked for. Returns whether the model is healthy."""
+def check(args: Namespace) -> int:
+    """Print the diagnosis and write the files asked for. Returns the exit code."""
     check_outputs(
         args.plot, args.suggest, args.model, [args.params, args.init, args.label, *args.data]
     )
@@ -72,7 +72,7 @@ def check(args: Namespace) -> bool:
     if args.json:
         extra = {"weights": _origin(args, job), "suggested": after.to_dict() if after else None}
         print(json.dumps({**before.to_dict(), **extra, **before.trace.to_dict()}))
-        return before.ok
+        return int(not before.ok)
     shapes = ", ".join(str(x.shape) for x in data)
     source = ", ".join(map(str, args.data)) or f"random, of shape {shapes}"
     print(f"Weights: {_origin(args, job)}\nData: {source}\n\n{before.trace}\n\n{before}")
@@ -85,7 +85,7 @@ def check(args: Namespace) -> bool:
         print(f"\nWrote {args.suggest}. Apply it with mxinit.initialize. With it:\n{after}")
     elif before.findings and before.findings[0].kind in OF_THE_START:
         print("Add --suggest init.json to get a config that should fix it.")
-    return before.ok
+    return int(not before.ok)
 
 
 def _diagnosis(job: Job) -> Diagnosis:

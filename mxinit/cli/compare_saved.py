@@ -15,8 +15,8 @@ from .job import Job, read_job
 from .outputs import check_outputs, write_outputs
 
 
-def compare_starts(args: Namespace) -> bool:
-    """Print the comparison and write its files. Returns whether anything learns."""
+def compare_starts(args: Namespace) -> int:
+    """Print the comparison and write its files. Returns the exit code."""
     check_outputs(
         args.plot, args.out, args.model, [args.params, args.label, *args.init, *args.data]
     )
@@ -43,7 +43,7 @@ def compare_starts(args: Namespace) -> bool:
         print(json.dumps(result.to_dict()))
     else:
         print(f"{result}\nWrote {' and '.join(str(path) for path in (config, args.plot) if path)}.")
-    return result.learns
+    return int(not result.learns)
 
 
 def _require_good_labels(job: Job, size: int) -> None:

@@ -24,6 +24,7 @@ class Candidate:
     curves: dict[float, tuple[float, ...]] = field(default_factory=dict, repr=False)  # by rate
     error: str | None = None  # why it could not be trained
     unseen_loss: float | None = None  # on samples that it had not trained on; it ranks the rows
+    rate_factor: float | None = None  # for a script, in the place of `rate`
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -64,34 +65,23 @@ class Comparison(Table):
         return {"best": self.best.name, "rows": rows, **summary, "diagnosis": diagnosis}
 
     def _columns(self) -> Sequence[str]:
-        return (
-            "start",
-            "best rate",
-            "unseen loss",
-            "training loss",
-            "after steps",
-            "diverges from",
-        )
+        rate = "rate factor" if self.best.rate_factor else "best rate"
+        return ("start", rate, "unseen loss", "training loss", "after steps", "diverges from")
 
     def _cells(self) -> Sequence[Sequence[Any]]:
-        return [
-            [row.name, row.rate, row.unseen_loss, row.loss, row.steps, row.diverges_from]
-            if row.steps
-            else [
-                row.name,
-                None,
-                "failed" if row.error else "diverged",
-                None,
-                None,
-                row.diverges_from,
-            ]
-            for row in self.rows
-        ]
+        cells = []
+        for row in self.rows:
+            result = [row.rate or row.rate_factor, row.unseen_loss, row.loss, row.steps]
+            failure = [None, "failed" if row.error else "diverged", None, None]
+            cells.append([row.name, *(result if row.steps else failure), row.diverges_from])
+        return cells
 
     def _notes(self) -> Sequence[str]:
         failures = [f"{row.name} failed: {row.error}" for row in self.rows if row.error]
         if self.learns:
             rate = f", at a rate of {self.best.rate:g}" if self.best.rate else ""
+            if self.best.rate_factor:
+                rate = f", at {self.best.rate_factor:g} times the script's rate"
             return [f"Best: {self.best.name}{rate}.", *self.notes, *failures]
         findings = self.diagnosis.findings if self.diagnosis else ()
         return [

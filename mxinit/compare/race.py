@@ -20,8 +20,8 @@ _EDGE = 0.05  # the handicap of a rate next to one that explodes, as a share of 
 class Race:
     """Successive halving. Without `rates`, each round also climbs along the rates from `usual`.
 
-    `advance` takes a trial on to a number of steps, up to `longest`: from where it is if it has a
-    `state`, and otherwise from its start. It says whether that start can be trained at all.
+    `advance` takes a trial on to a number of steps, from where it is if it has a `state`, and
+    otherwise from its start. It says whether the start can be trained, and may lower `longest`.
     The user's `own` pair loses only by more than the noise.
     """
 
@@ -35,15 +35,16 @@ class Race:
     ) -> None:
         self.trials: dict[tuple[str, float], Trial] = {}
         self._names, self._rates, self._usual, self._own = names, rates, usual, own
-        self._run, self.used, self._budget = advance, 0, 0
+        self._run, self.used, self._budget, self.longest = advance, 0, 0, 0
 
     def run(self, budget: int, longest: int) -> Trial | None:
         """The winner, or None if every trial fails."""
-        names, rates, self._budget = self._names, self._rates, budget
+        names, rates, self._budget, self.longest = self._names, self._rates, budget, longest
         pairs = len(names) * (len(rates) or _RATES_PER_START)
         steps = max(int(_SHARES[0] * budget / pairs), 1)
         for name, rate in [*filter(None, [self._own]), *((n, r) for n in names for r in rates)]:
             self._trial(name, steps, rate)
+        steps = min(steps, self.longest)
         for name in names if not rates else ():
             climb(partial(self._trial, name, steps), self._usual, 2, steps)
         leaders = self._ranking(steps)
@@ -51,26 +52,28 @@ class Race:
         if rates:
             chosen = leaders[: max(3 * _STARTS_IN_ROUND_TWO, len(leaders) // 3)]
             steps = max(int(_SHARES[1] * budget / max(len(chosen), 3)), steps + 1)
-            self._go_on(chosen, leaders, min(steps, longest))
+            self._go_on(chosen, leaders, min(steps, self.longest))
         else:
             best = {trial.name: trial for trial in reversed(leaders)}
             order = list(dict.fromkeys(trial.name for trial in leaders))[:_STARTS_IN_ROUND_TWO]
             if names[0] in best and names[0] not in order:  # a careful start may begin slowly
                 order[-1] = names[0]
             steps = max(int(_SHARES[1] * budget / (3 * len(order) or 1)), steps + 1)
-            self._go_on([], leaders, min(steps, longest))
+            self._go_on([], leaders, min(steps, self.longest))
+            steps = min(steps, self.longest)
             for name in order:
                 climb(partial(self._trial, name, steps), best[name].rate, 1, steps)
-        steps = min(steps, longest)
+        steps = min(steps, self.longest)
         leaders = self._ranking(steps) or leaders
 
         for count, share in ((_PAIRS_IN_ROUND_THREE, _SHARES[2]), (2, 1)):
             chosen = self._with_own(leaders[:count], leaders)
             restarts = sum(len(trial.losses) for trial in chosen if not trial.state)
             more = int(share * (budget - self.used - restarts) / (len(chosen) or 1))
-            if more > 0 and steps < longest:
-                steps = min(steps + more, longest)
+            if more > 0 and steps < self.longest:
+                steps = min(steps + more, self.longest)
                 self._go_on(chosen, leaders, steps)
+                steps = min(steps, self.longest)
                 leaders = self._ranking(steps) + [t for t in leaders if t not in chosen]
         return next((trial for trial in leaders if not trial.has_exploded), None)
 
@@ -88,7 +91,7 @@ class Race:
 
     def _trial(self, name: str, steps: int, rate: float) -> Trial | None:
         """The pair after `steps`, if the budget allows that."""
-        trial = self.trials.get((name, rate)) or Trial(name, rate)
+        trial, steps = self.trials.get((name, rate)) or Trial(name, rate), min(steps, self.longest)
         if trial.losses and (trial.has_exploded or len(trial.losses) >= steps):
             return trial
         done = len(trial.losses) if trial.state else 0

@@ -19,10 +19,11 @@ OF_THE_START = (
 SIGNAL_LOST = ("duplicate_units", "dead_units", "saturated", "collapsed", "vanishing_signal")
 #: Those that only training can grade.
 DOUBTS = (*OF_THE_START, "high_loss")
+OF_THE_LOOP = ("piled_gradient", "fixed_statistics", "ordered_batches")
 # Causes come before what may follow from them.
 _TIERS = (
     ("bad_label", "limited_output", "mixed_samples"),
-    ("piled_gradient", "fixed_statistics", "ordered_batches"),
+    OF_THE_LOOP,
     ("unscaled_input",),
     ("rate_too_high",),
     OF_THE_START[:6],
@@ -32,7 +33,7 @@ _TIERS = (
 )
 # These are symptoms only of the kinds given. Without one of those, they are a cause themselves.
 _SYMPTOMS_OF = {
-    "non_finite": ("exploding_signal", "rate_too_high", "piled_gradient", "fixed_statistics"),
+    "non_finite": ("exploding_signal", "rate_too_high", *OF_THE_LOOP),
     "no_gradient": (),
     "rate_too_low": ("vanishing_signal", "vanishing_gradient"),
 }
@@ -49,7 +50,7 @@ _EXPLAINED_BY = {
     "exploding_gradient": ("dead_units",),
     "high_loss": ("exploding_signal", "bad_label", "non_finite"),
     "non_finite": ("bad_label",),
-    "rate_too_high": ("bad_label", "limited_output", "piled_gradient", "ordered_batches"),
+    "rate_too_high": ("bad_label", "limited_output", *OF_THE_LOOP),
     "rate_too_low": ("bad_label", "limited_output", "no_gradient"),
 }
 

@@ -14,14 +14,14 @@ from ..model import open_model
 from ..recording.trace import Trace
 from ..replica import Replica
 from ..training.judge import Bar, ConstantOutput
-from ..training.objective import Loss
+from ..training.objective import Loss, objective
 from ..worker import in_worker
 from . import thresholds as limit
 from .checks import ALL, OF_THE_TRACE, findings_of
 from .examination import Examination
-from .findings import DOUBTS, ERROR, SIGNAL_LOST, WARNING, Diagnosis, Finding, ranked
+from .findings import DOUBTS, ERROR, OF_THE_LOOP, SIGNAL_LOST, WARNING, Diagnosis, Finding, ranked
 from .history import History
-from .verdict import NEEDS_A_LOSS, decayed
+from .verdict import decayed
 
 _JUDGED_SAMPLES = 6
 
@@ -59,7 +59,7 @@ class Run:
 
     def __init__(self) -> None:
         self.losses, self.noticed = History(), dict[str, Finding]()
-        self.step = 0  # the latest
+        self.step, self.is_broken = 0, False  # the latest, and whether its loss was not finite
         self.first: Sample | None = None
         self.samples: deque[Sample] = deque(maxlen=_JUDGED_SAMPLES)
         self._start: tuple[Trace, list[Finding]] | None = None
@@ -77,7 +77,7 @@ class Run:
     def start(self) -> tuple[Trace, list[Finding]]:
         """The first batch under all the checks."""
         assert self.first
-        self._start, self.first.weights = self._start or self.first.examined(ALL), None
+        self._start = self._start or self.first.examined(ALL)
         return self._start
 
     def look(self, sample: Sample) -> Trace:
@@ -97,41 +97,52 @@ class Run:
         """The verdict so far. Without a goal, as in a GAN, the loss need not fall."""
         first, at_first = self.start() if self.first else (Trace(()), [])
         last, found, skipped = self._last or first, list(self.noticed.values()), []
-        standing = self._standing() if has_a_goal and "non_finite" not in self.noticed else None
+        is_broken = self.is_broken or "non_finite" in self._states
+        standing = self._standing() if has_a_goal and not is_broken else None
         summary = self.losses.summary(standing[0].loss if standing else None)
-        if "non_finite" in self.noticed:
+        if not is_broken:  # the loop may have skipped that step
+            found = [replace(finding, severity=WARNING) for finding in found]
+        if is_broken:
             if self.noticed["non_finite"].source != "data":
-                found += [*at_first, *filter(None, [self._too_high(last, [])])]
-        elif standing and Bar.learns(*standing):  # it is not blamed for how it looks
+                found += [
+                    *(f for f in at_first if f.kind != "non_finite"),
+                    *filter(None, [self._too_high(last, [])]),
+                ]
+                found = _grave(found)
+        elif (
+            standing and Bar.learns(*standing) and not self.losses.has_soared
+        ):  # it is not blamed for how it looks
             found += [*(f for f in at_first if f.kind not in DOUBTS), *self._idle(first, last)]
             found = [replace(finding, severity=WARNING) for finding in found]
         elif standing:
             found += self._causes(first, at_first, last)
+            found = _grave(found) if self.step >= limit.LEAST_STEPS_TO_STALL else found
             skipped += (
                 [] if found else ["whether the net learns, as the run does not show that yet."]
             )
         else:
             found += self._whatever_the_loss(first, at_first, last)
-            skipped.append(
-                NEEDS_A_LOSS if has_a_goal and first.loss is None else "whether the net learns."
-            )
+            why = "the loss is unknown" if has_a_goal else "nets that oppose each other need not"
+            skipped.append(f"whether the loss falls below a constant output's, as {why}.")
         return Diagnosis(ranked(found, last), tuple(skipped), last, summary)
 
     @in_worker
     def _standing(self) -> tuple[Bar, float] | None:
         """The bar and the loss on the latest batches, each of which was new at its step."""
-        samples = [sample for sample in self.samples if sample.value is not None]
-        recent = [s for s in samples if s.step >= 0.7 * self.step] or samples[-1:]
-        bars, constant = [], None
-        for sample in recent if self.start()[0].loss is not None else ():
+        recent = [s for s in self.samples if s.step >= 0.55 * self.step] or list(self.samples)[-1:]
+        bars, losses, constant = [], [], None
+        for sample in recent if recent and self.start()[0].loss is not None else ():
             with sample.replica() as (replica, batch):
-                if not replica.run(batch, own_loss=sample.loss is None).graph.exits:
+                run = replica.run(batch, own_loss=sample.loss is None)
+                if not run.graph.exits:
                     return None
+                now = objective(replica, run.result, run.batch, sample.loss)
+                losses.append(now.value() if sample.value is None else sample.value)
                 constant = constant or ConstantOutput(replica, batch, sample.loss)
                 bars.append(constant.bar(replica, [batch], sample.loss))
         if not bars:
             return None
-        return Bar(mean(bar.loss for bar in bars), bars[0].room), mean(s.value or 0 for s in recent)
+        return Bar(mean(bar.loss for bar in bars), bars[0].room), mean(losses)
 
     def _causes(self, first: Trace, at_first: list[Finding], last: Trace) -> list[Finding]:
         """Why a run does not learn. A fault of the start has to last, and needs time to tell."""
@@ -148,7 +159,7 @@ class Run:
         if (is_under_way or later) and (shrunk := decayed(first, last)):
             return [replace(shrunk, step=first.step)]
         found += filter(None, [self._too_high(last, later, is_under_way)])
-        if any(f.severity == ERROR for f in found) or "ordered_batches" in self.noticed:
+        if any(f.severity == ERROR for f in found) or self.noticed.keys() & OF_THE_LOOP:
             return found
         found += filter(None, [self._too_low(last, is_under_way)])
         if is_under_way and not found:
@@ -241,3 +252,8 @@ class Run:
                 "no_gradient", severity, named.layer or named.path, len(idle), message, first.step
             )
         ]
+
+
+def _grave(found: list[Finding]) -> list[Finding]:
+    """In a run that fails, a fault of the loop is the likeliest cause."""
+    return [replace(f, severity=ERROR) if f.kind in OF_THE_LOOP else f for f in found]

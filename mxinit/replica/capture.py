@@ -251,14 +251,15 @@ class Capture(Redirect):
             if op:
                 node = Node(op, "", {}, [source], [port], implicit=True)
                 node.shape = NDArray.shape.fget(SimpleNamespace(handle=result))
-                node.operator = partial(_view_again, make, args[1:-1])
+                node.operator = partial(view_again, make, args[1:-1])
                 result.source = node, 0
         return status
 
 
-def _view_again(make: Any, settings: tuple[Any, ...], inputs: list[NDArray]) -> list[NDArray]:
+def view_again(make: Any, settings: tuple[Any, ...], inputs: list[NDArray]) -> list[NDArray]:
+    """The same view of another array, which whoever is listening sees."""
     handle = NDArrayHandle()
-    check_call(make(inputs[0].handle, *settings, ctypes.byref(handle)))
+    check_call(getattr(_LIB, make.__name__)(inputs[0].handle, *settings, ctypes.byref(handle)))
     return [NDArray(handle)]
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import textwrap
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -80,11 +81,21 @@ def initialize(
 
 
 def draw(
-    resolver: Resolver, held: dict[str, NDArray], seed: int | None, force: bool
+    resolver: Resolver,
+    held: dict[str, NDArray],
+    seed: int | None,
+    force: bool,
+    only: Collection[str] = (),
 ) -> dict[str, NDArray]:
-    """New host arrays for the parameters that are to be written, in a model that has `held`."""
-    resolver.require_matches()
-    chosen = {name: resolver.assignments(name) for name in resolver.params}
+    """New host arrays for the parameters that are to be written, in a model that has `held`.
+
+    If `only` some are wanted, the rules need not match.
+    """
+    if not only:
+        resolver.require_matches()
+    chosen = {
+        name: resolver.assignments(name) for name in resolver.params if not only or name in only
+    }
     for name, assignments in chosen.items():
         ruled = next((a for a in assignments if a.by_rule and not a.keeps), None)
         if name in held and ruled and not force:

@@ -100,7 +100,7 @@ class GluonSite(Site):
             if wanted <= set(model.parameters.values()):
                 self.is_certain = True
                 return [model]
-        holders = _holders(self.params)
+        holders = holders_of(self.params)
         exact = [block for block, held in holders.items() if held == wanted]
         inner = {id(child) for block in holders for child in block._children.values()}
         largest = [block for block in holders if id(block) not in inner]
@@ -244,7 +244,7 @@ class _Present(threading.local):
 present = _Present()
 
 
-def _holders(params: dict[str, gluon.Parameter]) -> dict[gluon.Block, set[gluon.Parameter]]:
+def holders_of(params: dict[str, gluon.Parameter]) -> dict[gluon.Block, set[gluon.Parameter]]:
     """Every known block that has one of `params`, with all its parameters."""
     alive = (reference() for reference in live_blocks.valuerefs())
     blocks = [b for b in alive if b is not None and "_forward_pre_hooks" in vars(b)]  # fully built

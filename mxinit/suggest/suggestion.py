@@ -58,11 +58,12 @@ def suggest(
     target, items = open_model(model), [(data, label)]
     if batches is not None:
         items = read_items(target, batches, loss is not None, 0, MOST_SAMPLES)
-    return _suggest(target, items, loss, keep, integer("seed", seed, least=0))
+    return suggest_for(target, items, loss, keep, integer("seed", seed, least=0))
 
 
 @in_worker
-def _suggest(model: Model, items: list[Item], loss: Loss | None, keep: Any, seed: int) -> Scheme:
+def suggest_for(model: Model, items: list[Item], loss: Loss | None, keep: Any, seed: int) -> Scheme:
+    """`suggest`, for batches that have been read."""
     with Replica(model, improvise=True) as replica:
         batches = [replica.batch(*items.pop(0)) for _ in range(len(items))]
         first = batches[of_one_shape(batches)[0]]

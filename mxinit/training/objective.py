@@ -68,7 +68,11 @@ def objective(replica: Replica, result: Any, batch: Batch, loss: Loss | None) ->
     if loss is None and has_loss_layers(replica):
         known = {**replica.weights, **batch.variables}
         layers = [
-            (LossLayer(node), out, evaluate(list(zip(node.inputs, node.ports))[1:], {}, known))
+            (
+                LossLayer(node),
+                classic(out),
+                evaluate(list(zip(node.inputs, node.ports))[1:], {}, known),
+            )
             for node, out in zip(replica.graph.outputs, arrays_in(result))
             if node.kind == "loss"
         ]
@@ -140,9 +144,7 @@ def _failing_loss(result: Any, label: Any) -> Iterator[None]:
         raise MxinitError(message) from error
 
 
-def layers_objective(
-    layers: list[tuple[LossLayer, NDArray, list[NDArray]]], count: int
-) -> Objective:
+def layers_objective(layers: list[tuple[LossLayer, Any, list[Any]]], count: int) -> Objective:
     """For each loss layer its output and its labels. The first layer sets the scale."""
 
     def measure() -> tuple[float, float]:
@@ -151,7 +153,7 @@ def layers_objective(
         ]
         return sum(total for total, _ in found) / found[0][1], 1 / found[0][1]
 
-    return Objective([classic(output) for _, output, _ in layers], count, measure)
+    return Objective([output for _, output, _ in layers], count, measure)
 
 
 def backward(heads: Sequence[NDArray], seeds: Sequence[NDArray] | None = None) -> bool:

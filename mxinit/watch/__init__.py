@@ -1,0 +1,1 @@
+"""The user's own training loop: observing it, and running a script."""

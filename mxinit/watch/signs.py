@@ -1,0 +1,153 @@
+"""What only the real loop shows: its batches, its gradient buffers, and what it predicts on."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+from mxnet import gluon
+from mxnet.ndarray import NDArray
+
+from ..arrays import arrays_in
+from ..diagnosis import thresholds as limit
+from ..diagnosis.findings import ERROR, WARNING, Finding
+from ..diagnosis.run import Sample
+from ..model import GluonModel, open_model
+from ..replica.reading import is_data_batch
+
+_MOST_BATCHES, _MOST_FEATURES = 64, 256
+
+
+class Signs:
+    """Gathers a few numbers from each sample of a run."""
+
+    def __init__(self) -> None:
+        self._batches: list[list[tuple[np.ndarray, np.ndarray, int]]] = []
+        self._trained_on: list[tuple[tuple[int, ...], float, float]] = []  # shape, mean and std
+        self._predicted_on: list[tuple[tuple[int, ...], float, float]] = []
+        self._piled: Counter[bool] = Counter()
+        self._predictions = 0
+
+    def add_sample(self, sample: Sample) -> None:
+        """Note the moments of each feature of the first input and of the first label."""
+        given = sample.data[0]
+        data, labels = (
+            (given.data, given.label) if is_data_batch(given) else (sample.data, sample.label)
+        )
+        arrays = [
+            x.asnumpy() for x in (*arrays_in(data)[:1], *arrays_in(labels)[:1]) if _is_dense(x)
+        ]
+        model = open_model(sample.model)
+        blocks = model.blocks if isinstance(model, GluonModel) else ()
+        is_time_major = any(getattr(block, "_layout", "") == "TNC" for block in blocks)
+        moments = []
+        for values in arrays:
+            table = np.moveaxis(np.atleast_1d(values), int(is_time_major and values.ndim > 1), 0)
+            table = table.reshape(len(table), -1)
+            table = table[:, :: table.shape[1] // _MOST_FEATURES * 2 + 1].astype(float)
+            moments.append((table.mean(axis=0), table.var(axis=0), len(table)))
+        self._batches.append(moments)
+        self._trained_on += map(_scale, arrays[:1])
+        if len(self._batches) == _MOST_BATCHES:
+            del self._batches[1::2], self._trained_on[1::2]
+
+    def add_gradients(self, buffers: list[NDArray]) -> None:
+        """Note whether gradients that are added up had been cleared after the last update."""
+        if buffers:
+            self._piled[any(buffer.asnumpy().any() for buffer in buffers[-2:])] += 1
+
+    def add_prediction(self, array: Any) -> None:
+        """Note the first input of a pass outside training, unless it is a dummy."""
+        self._predictions += 1
+        if _is_dense(array) and not self._predictions & (self._predictions - 1):
+            scale = _scale(array.asnumpy())
+            self._predicted_on += [scale] if scale[2] > 0 else []
+
+    def findings(self, layer: str, step: int) -> list[Finding]:
+        """Those of the three that the run shows."""
+        found = (
+            ("ordered_batches", self._order()),
+            ("piled_gradient", self._pile()),
+            ("prediction_differs", self._prediction()),
+        )
+        return [Finding(kind, WARNING, layer, *said, step) for kind, said in found if said]
+
+    def _order(self) -> tuple[float, str] | None:
+        """The variance between batches, over what drawing them at random would give."""
+        ratio = 0.0
+        for column in zip(*self._batches):
+            size = Counter(len(mean) for mean, _, _ in column).most_common(1)[0][0]
+            alike = [moments for moments in column if len(moments[0]) == size and moments[2] > 3]
+            if len(alike) > 7:
+                between = np.var([mean for mean, _, _ in alike], axis=0, ddof=1).sum()
+                by_chance = np.mean([variance.sum() / (n - 1) for _, variance, n in alike])
+                ratio = max(ratio, between / (by_chance + 1e-3 * between or 1))
+        if not ratio > limit.MOST_ORDER:
+            return None
+        return ratio, (
+            f"The batches differ from each other {ratio:.3g} times as much as random ones would, "
+            "so each undoes what the last has taught. Shuffle the training data in each epoch."
+        )
+
+    def _pile(self) -> tuple[float, str] | None:
+        if self._piled[True] < 2 or self._piled[False]:
+            return None
+        return self._piled[True], (
+            "With grad_req='add', the gradients are never cleared, so each update repeats all "
+            "those before it. Call zero_grad() on the parameters after each update."
+        )
+
+    def _prediction(self) -> tuple[float, str] | None:
+        if not self._trained_on:
+            return None
+        shapes, means, stds = zip(*self._trained_on)
+        sizes, faults = {shape[2:] for shape in shapes}, []
+        for shape, mean, std in self._predicted_on:
+            distance = max(min(means) - mean, mean - max(means)) / (max(stds) or 1)
+            if (
+                distance > 1
+                or not min(stds) / limit.MOST_SCALE < std < max(stds) * limit.MOST_SCALE
+            ):
+                usual = f"{np.mean(means):.3g} and {np.mean(stds):.3g}"
+                faults.append((std, f"a mean of {mean:.3g} and a std of {std:.3g}, but {usual}"))
+            elif len(shape) > 3 and len(sizes) == 1 and shape[2:] not in sizes:
+                faults.append((shape[-1], f"the size {shape[2:]}, but {shapes[0][2:]}"))
+        if 2 * len(faults) <= len(self._predicted_on):
+            return None
+        return faults[0][0], (
+            f"Outside training, the inputs have {faults[0][1]} in it. Prepare both in the same way."
+        )
+
+
+def non_finite(step: int, source: str, value: float) -> Finding:
+    """The finding for a step whose `source` has the first value that is not a number."""
+    where = {
+        "data": "The data of step {} holds NaN or infinity. Drop or fill those values.",
+        "layer": "At step {}, NaN or infinity arose in a layer, though the data is finite.",
+        "loss": "At step {}, the loss is NaN or infinite, though the net's output is finite. Look "
+        "in the loss for a root, a logarithm or a division.",
+    }
+    return Finding("non_finite", ERROR, source, value, where[source].format(step), step, source)
+
+
+def added_gradients(model: Any) -> list[NDArray]:
+    """The gradient buffers of a block or a Module to which each backward pass adds."""
+    if isinstance(model, gluon.Block):
+        params = GluonModel(model).parameters.values()
+        return [param._grad[0] for param in params if param.grad_req == "add" and param._grad]
+    group = model._exec_group
+    return [
+        x
+        for name, x in group.execs[0].grad_dict.items()
+        if group.grad_req.get(name) == "add" and x is not None
+    ]
+
+
+def _is_dense(array: Any) -> bool:
+    return isinstance(array, NDArray) and array.stype == "default" and array.size > 0
+
+
+def _scale(values: np.ndarray) -> tuple[tuple[int, ...], float, float]:
+    some = values.reshape(-1)[:: values.size // (1 << 14) * 2 + 1].astype(float)
+    return values.shape, float(some.mean()), float(some.std())

@@ -1,0 +1,99 @@
+"""A script as a trial: the process that `Trials` starts, with `python -m`.
+
+It writes a line of JSON after each step, and waits whenever it has taken the steps that it was
+asked for. Asked to suggest, it gathers the script's batches instead, and writes a config.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import random
+import sys
+from glob import escape
+from typing import Any
+
+import numpy as np
+from mxnet import gluon
+
+from ..arrays import arrays_in
+from ..diagnosis.run import Sample
+from ..errors import MxinitError
+from ..initializers.config import load
+from ..model import open_model
+from ..replica import describe
+from ..suggest.fitting import MOST_SAMPLES
+from ..suggest.suggestion import suggest_for
+from .sandbox import Sandbox
+from .script import run_script
+from .starting import Starting, by_name
+from .watching import Enough, Strand, Watch
+
+_MOST_BATCHES = 256
+
+
+def main(job: dict[str, Any]) -> None:
+    """Run the script of `job`."""
+    orders, reports = os.fdopen(job["orders"]), os.fdopen(job["reports"], "w", buffering=1)
+    starting = Starting(load(job["init"]) if job["init"] else None)
+    watching, samples, wanted = Watch(prepare=starting), list[Sample](), [0]
+    watching.share_for_looks, watching.every = 0, 1 if job["suggests"] else None
+
+    def report(**message: Any) -> None:
+        print(json.dumps(message), file=reports)
+
+    def on_step(strand: Strand, loss: float | None) -> None:
+        if job["suggests"]:
+            samples.extend(s for s in list(strand.run.samples)[-1:] if s.step == strand.run.step)
+            size = (
+                len(arrays_in(getattr(samples[0].data[0], "data", samples[0].data))[0])
+                if samples
+                else 1
+            )
+            if (len(samples) + 1) * size > MOST_SAMPLES or strand.steps > _MOST_BATCHES:
+                raise Enough
+        if strand.steps == 3 and watching.is_opposed:
+            report(
+                refusal="the script trains nets against each other, so their losses rank nothing"
+            )
+        elif strand is watching.main and not job["suggests"]:
+            report(loss=loss)
+            wanted[0] -= 1
+            if wanted[0] <= 0:
+                wanted[0] = int(orders.readline() or os._exit(0))
+
+    watching.on_step, wanted[0] = on_step, int(orders.readline())
+    np.random.seed(0)  # so that all trials see the same batches, unless the script seeds itself
+    random.seed(0)
+    Sandbox(job["scratch"]).install()
+    code = run_script(job["words"], watching, 0 if job["suggests"] else job["rate_factor"])
+    if job["suggests"] and not code:
+        report(config=_suggestion(samples, starting.kept))
+    report(code=code, failure=watching.failure)
+
+
+def _suggestion(samples: list[Sample], kept: set[str]) -> str:
+    if not samples:
+        raise MxinitError("the script trained no block and no Module")
+    first = samples[0]
+    params = open_model(first.model).declared()
+    alike = [s for s in samples if open_model(s.model).declared().keys() == params.keys()]
+    keep = [
+        escape(param.path)
+        for name, param in params.items()
+        if name in kept and param.role != "constant"
+    ]
+    items = [(tuple(sample.data), sample.label) for sample in alike]
+    scheme = suggest_for(open_model(first.model), items, first.loss, keep, 0)
+    if isinstance(first.model, gluon.Block):
+        scheme = (
+            scheme
+            if first.model.prefix
+            else by_name(scheme, describe(open_model(first.model), first.data))
+        )
+    return scheme.dumps()
+
+
+if __name__ == "__main__":
+    main(json.loads(sys.argv[1]))
+    os._exit(0)  # the script's own threads and exit handlers must not hold it up
