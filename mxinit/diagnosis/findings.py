@@ -101,6 +101,10 @@ class Diagnosis(Table):
         verdict = "Nothing found that stops training."
         if not self.ok:
             verdict = "Unlikely to train as it is. Fix the first finding first."
+        elif self.summary and self.findings:
+            verdict = "Nothing found that stops training for certain."
+        elif self.findings and not self.trace.layers:
+            return []
         elif self.findings:
             verdict = "It may train, but slowly or only at a well-chosen rate."
         return [

@@ -234,7 +234,9 @@ def mean_of(array: Any) -> float:
     if isinstance(array, mx.nd.sparse.BaseSparseNDArray):
         array = array.data
     values = array.asnumpy() if isinstance(array, NDArray) else array
-    return float(np.add.reduce(values, None, np.float64)) / (values.size or 1)
+    wide = np.promote_types(values.dtype, np.float32)
+    with np.errstate(all="ignore"):
+        return float(np.einsum("i->", values.reshape(-1), dtype=wide)) / (values.size or 1)
 
 
 def _loss_layers(module: Any) -> list[tuple[LossLayer, int, list[int]]]:

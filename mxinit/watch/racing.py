@@ -86,7 +86,9 @@ class Process:
             said = (
                 self._log.read_text(errors="replace").split("Stack trace:")[0].strip().splitlines()
             )
-            raise MxinitError(f"it crashed: {said[-1][:300] if said else 'without a word'}")
+            last = said[-1][:300] if said else "without a word"
+            _, is_ours, reason = last.partition("MxinitError: ")
+            raise MxinitError(reason if is_ours else f"it crashed: {last}")
         return message
 
     def close(self) -> None:
@@ -179,7 +181,7 @@ class ScriptRace:
             message = process.read(self._patience)
             if "refusal" in message:
                 trial.losses = []
-                raise MxinitError(f"cannot rank: {message['refusal']}")
+                raise MxinitError(message["refusal"])
             if message.get("loss") is None:
                 if not trial.losses:
                     why = "its loss is unknown" if "loss" in message else "nothing trained"

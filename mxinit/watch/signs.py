@@ -64,10 +64,10 @@ class Signs:
             scale = _scale(array.asnumpy())
             self._predicted_on += [scale] if scale[2] > 0 else []
 
-    def findings(self, layer: str, step: int) -> list[Finding]:
-        """Those of the three that the run shows."""
+    def findings(self, layer: str, step: int, has_fixed_data: bool) -> list[Finding]:
+        """Those of the three that the run shows. What another net gives is not fixed."""
         found = (
-            ("ordered_batches", self._order()),
+            ("ordered_batches", self._order() if has_fixed_data else None),
             ("piled_gradient", self._pile()),
             ("prediction_differs", self._prediction()),
         )

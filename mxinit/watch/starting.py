@@ -84,6 +84,8 @@ class Starting:
 
     def require_matches(self) -> None:
         """Raise for a rule that picks by name, path or position, and has found nothing."""
+        if self._init and not self._seen:
+            raise MxinitError("the script trains no block and no Module, so it cannot get a start")
         kept = set(map(escape, self.kept))
         unmatched = [n for n in self._unmatched if self._rules[n].name not in kept]
         if unmatched:

@@ -45,17 +45,14 @@ def main(job: dict[str, Any]) -> None:
     def on_step(strand: Strand, loss: float | None) -> None:
         if job["suggests"]:
             samples.extend(s for s in list(strand.run.samples)[-1:] if s.step == strand.run.step)
-            size = (
-                len(arrays_in(getattr(samples[0].data[0], "data", samples[0].data))[0])
-                if samples
-                else 1
-            )
+            first = samples[0].data if samples else [[0]]
+            size = len((arrays_in(getattr(first[0], "data", first)) or [[0]])[0])
             if (len(samples) + 1) * size > MOST_SAMPLES or strand.steps > _MOST_BATCHES:
                 raise Enough
+        if strand.steps == 3:
+            starting.require_matches()
         if strand.steps == 3 and watching.is_opposed:
-            report(
-                refusal="the script trains nets against each other, so their losses rank nothing"
-            )
+            report(refusal="its nets train against each other, so mxinit cannot rank their losses")
         elif strand is watching.main and not job["suggests"]:
             report(loss=loss)
             wanted[0] -= 1

@@ -148,6 +148,7 @@ class Watch:
             for strand in list(self.strands.values())[-1:]:
                 strand.updated.update(params if strand.steps < 3 else ())
             return
+        passes = [seen for seen in passes if seen.is_loss] or passes  # not an earlier stage's
         strand = self._strand(optimizer, params)
         run, step = strand.run, strand.steps
         run.step, strand.steps, strand.passes = step, step + 1, strand.passes + len(passes)
@@ -248,7 +249,9 @@ class Watch:
         for strand in self.strands.values():
             run = strand.run
             layer = strand.album.traces[0][0].name if strand.album.traces else "data"
-            run.noticed.update((f.kind, f) for f in strand.signs.findings(layer, run.step))
+            is_fed_by_a_net = self.is_opposed or getattr(strand.model, "inputs_need_grad", False)
+            signs = strand.signs.findings(layer, run.step, not is_fed_by_a_net)
+            run.noticed.update((finding.kind, finding) for finding in signs)
             with listening(None):
                 result = self._passes.safely(run.diagnosis, not self.is_opposed)
             result = result or Diagnosis(

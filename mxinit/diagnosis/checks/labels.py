@@ -57,6 +57,8 @@ def bad_label(exam: Examination) -> Finding | None:
 
 def _broadcast(end: Ending, label: np.ndarray, change: Change) -> tuple[float, str] | None:
     """The loss reads the labels, but it makes no difference which sample has which."""
+    if label.size % end.batch.size:  # some other array that the loss reads
+        return None
     shuffled = np.random.RandomState(0).permutation(label.reshape(-1)).reshape(label.shape)
     if (shuffled == label).all() or change(shuffled) > 1e-6 or not change(0 * label) > 1e-4:
         return None
