@@ -6,7 +6,7 @@ import os
 from tabulate import tabulate
 from tqdm import tqdm
 
-from benchmarks import quality, speed
+from benchmarks import growth, quality, speed
 
 SECTIONS = {
     section.__name__: section
@@ -15,9 +15,12 @@ SECTIONS = {
         speed.models,
         speed.plugin,
         speed.recording,
+        speed.watching,
         speed.memory,
         speed.footprint,
         speed.scaling,
+        growth.growth,
+        growth.commands,
         speed.experiment,
         quality.quality,
     )

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
 from functools import partial
 
 import mxinit
@@ -148,18 +149,28 @@ def recording():
         step, work = training_step(net, x), f"record, ResNet-18, batch 32 of {side}×{side}"
         yield slowdown(work, partial(mxinit.record, net, x), step, "a training step", 5)
 
-    # Two whole runs differ by more than 5% from noise alone, so one run is timed step by step.
-    # The step after a recording counts too, for what it loses to cold caches.
-    recorder, observing, stepping = mxinit.ActivationRecorder(net, every=100), [], []
-    # Labels that the net never learns cost most, as its use of the input is measured each time.
-    task = {"label": mx.nd.arange(1, len(x) + 1), "loss": gluon.loss.SoftmaxCrossEntropyLoss()}
-    for _ in range(500):
-        for call, times in ((partial(recorder.observe, x, **task), observing), (step, stepping)):
-            times.append(seconds(call))
-    cost = sum(observing) + max(sum(stepping[::100]) - 5 * np.median(stepping), 0)
-    share = cost / (sum(observing) + sum(stepping) - cost)
-    work = "ActivationRecorder(every=100), that net at 32×32"
-    yield work, f"{share:.1%} of training time"
+
+def watching():
+    """Plain and watched runs take turns. A watched one includes all but the verdict at its end."""
+    for work, net, shape, steps, rounds in (
+        (
+            "an MLP of 128, 64 and 10 units, batch 100",
+            mxinit.MLP([128, 64], 10),
+            (100, 784),
+            2000,
+            7,
+        ),
+        ("ResNet-18, batch 32 of 32×32", vision.resnet18_v1(classes=10), (32, 3, 32, 32), 60, 3),
+    ):
+        step = training_step(net, mx.nd.random.normal(shape=shape))
+
+        def run(is_watched, step=step, steps=steps):
+            with mxinit.watch() if is_watched else nullcontext():
+                return seconds(lambda: [step() for _ in range(steps)])
+
+        times = [[run(False), run(True)] for _ in range(rounds + 1)][1:]
+        cost = np.median([watched / plain - 1 for plain, watched in times])
+        yield f"watch, {steps:,} steps of {work}", f"{cost:.1%} of training time"
 
 
 def in_fresh_process(code):
@@ -222,17 +233,6 @@ def scaling():
     small, large = (mx.nd.zeros((4096, 2048 * n)) for n in (1, 10))
     fill = partial(partial, mxinit.Normal(), WEIGHT)
     yield slowdown("Normal, 10× the size", fill(large), fill(small), "the time", 7)
-    x, nets = mx.nd.random.normal(shape=(128, 64)), [stack(depth, 64) for depth in (100, 10)]
-    calls = {
-        "initialize": lambda net: mxinit.initialize(net, mxinit.Kaiming(), force=True),
-        **{
-            name: lambda net, name=name: getattr(mxinit, name)(net, x)
-            for name in ("record", "diagnose", "calibrate", "suggest")
-        },
-    }
-    for name, call in calls.items():
-        deep, shallow = (partial(call, net) for net in nets)
-        yield slowdown(f"{name}, 100 layers against 10", deep, shallow, "the time", 7)
 
 
 def experiment():

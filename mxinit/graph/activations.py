@@ -32,25 +32,24 @@ def mark_activations(flow: list[Node], outputs: list[Node], weights: dict[str, N
         chained = node.activation and all(user.activation and is_end(user) for user in users[node])
         return bool(chained) or node in outputs or any(u not in members for u in users[node])
 
-    while True:
+    def arguments_of(node: Node) -> set[tuple[Node, int]]:
+        found = set()
+        for source, port in zip(node.inputs, node.ports):
+            if source in members and not is_end(source):
+                found |= arguments[source]
+            elif source.carries_data:
+                found.add((source, port))
+        return found
+
+    # A node that joins two arrays ends the formulas before it, which may make more such nodes.
+    count = -1
+    while count != len(members):
+        count = len(members)
         arguments: dict[Node, set[tuple[Node, int]]] = {}
-        for node in (node for node in flow if node in members):
-            arguments[node] = set()
-            for source, port in zip(node.inputs, node.ports):
-                inner = source in members and not is_end(source)
-                arguments[node] |= (
-                    arguments[source]
-                    if inner
-                    else {(source, port)}
-                    if source.carries_data
-                    else set()
-                )
-        # The first node that joins two arrays ends the formulas before it.
-        joins = {n for n, found in arguments.items() if len(found) > 1}
-        firsts = {n for n in joins if joins.isdisjoint(n.sources)}
-        if not firsts:
-            break
-        members -= firsts
+        for node in filter(members.__contains__, flow):
+            arguments[node] = arguments_of(node)
+            if len(arguments[node]) > 1:
+                members.remove(node)
     before = {node: (node.kind, node.activation) for node in members}
     for node, ((argument, port),) in arguments.items():
         if is_end(node):

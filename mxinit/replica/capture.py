@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
@@ -112,6 +113,10 @@ class Capture(Redirect):
         self.calls: list[Node] = []
         self._visit, self._ctx, self._measure, self._earlier = visit, ctx, measure, earlier
         self._is_in_step = True  # with the earlier calls
+        self._unused: dict[tuple[str, str | None], deque[Node]] = defaultdict(deque)
+        for node in earlier:
+            if node.weight:
+                self._unused[node.op, node.weight].append(node)
         self._blocks: list[mx.gluon.Block] = []
         self._hooked: set[tuple[int, ...]] = set()  # the shapes that a hook would have seen
         self._outside: dict[int, Node] = {}
@@ -173,8 +178,10 @@ class Capture(Redirect):
             if not name and self._blocks:
                 self._name(node)
             if node.weight:  # a loop may have run another number of times: find the layer
-                same = (n for n in self._earlier if (n.op, n.weight) == (op, node.weight))
-                node = next((n for n in same if n not in self.calls), node)
+                same = self._unused.get((op, node.weight))
+                node = same[0] if same else node
+        if self._unused.get((op, node.weight)):
+            self._unused[op, node.weight].popleft()
         self.calls.append(node)
         return node
 

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import lru_cache, partial
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
@@ -15,8 +16,9 @@ import mxnet as mx
 import numpy as np
 from mxnet import gluon
 from mxnet.ndarray import NDArray
+from mxnet.ndarray.sparse import BaseSparseNDArray
 
-from ..arrays import arrays_in
+from ..arrays import arrays_in, as_numpy
 from ..diagnosis.run import Sample
 from ..errors import cause
 from ..graph.nodes import from_json, to_json
@@ -51,7 +53,7 @@ class Observer(Protocol):
         """Before the backward pass."""
 
     def on_update(self, optimizer: Any, params: Any) -> None:
-        """Before an optimizer updates some parameters."""
+        """At an update of some parameters; before it, if a pass had a sample."""
 
     def on_prediction(self, model: Any, data: Any) -> None:
         """Before a pass outside training."""
@@ -62,7 +64,8 @@ class Passes:
 
     def __init__(self, observer: Observer, prepare: Callable[..., None] | None = None) -> None:
         self._observer, self._prepare = observer, prepare
-        self.failure = ""
+        self.failure, self._has_sample = "", False
+        self._read_outputs: Callable[[], Any] = lambda: None  # of the latest Module
         self._pass, self._tape, self._last_block = Pass(), Tape(), None
         self._is_taping, self._hides_loss = True, dict[int, bool]()
         self._batches: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()  # of each Module
@@ -164,17 +167,26 @@ class Passes:
         seen.is_loss = not (self._hides_loss[key] or arrays_in(seeds))
         seen.measure = lambda: sum(mean_of(head) for head in heads)
         seen.sample = tape.sample(heads, seen.is_loss) if was_taping else None
-        self._observer.on_backward(seen)
-        self._is_taping = self._observer.wants_sample()
+        self._report(seen)
 
     def _trainer_update(
         self, stock: Any, trainer: gluon.Trainer, *args: Any, **kwargs: Any
     ) -> None:
-        self._updating(trainer._optimizer, trainer._params)
-        stock(trainer, *args, **kwargs)
+        self._update(partial(stock, trainer, *args, **kwargs), trainer._optimizer, trainer._params)
 
-    def _updating(self, optimizer: Any, params: Any) -> None:
+    def _update(self, update: Callable[[], None], optimizer: Any, params: Any) -> None:
+        """A sample needs the weights as they were. Otherwise, waiting for the loss comes last."""
+        has_sample, self._has_sample = self._has_sample, False
+        if not has_sample:
+            update()
         self.safely(self._observer.on_update, optimizer, params)
+        self._is_taping = self._observer.wants_sample()
+        if has_sample:
+            update()
+
+    def _report(self, seen: Pass) -> None:
+        self._has_sample = self._has_sample or bool(seen.sample)
+        self._observer.on_backward(seen)
         self._is_taping = self._observer.wants_sample()
 
     def _module_optimizer(self, stock: Any, module: Any, *args: Any, **kwargs: Any) -> None:
@@ -185,6 +197,7 @@ class Passes:
     def _module_forward(
         self, stock: Any, module: Any, data_batch: Any, is_train: Any = None
     ) -> None:
+        self.safely(self._read_outputs)  # before this pass writes to the same arrays
         batch = data_batch[0] if isinstance(data_batch, list) else data_batch
         if module.for_training if is_train is None else is_train:
             self._batches[module] = batch
@@ -201,21 +214,24 @@ class Passes:
         if module not in self._layers:
             self._layers[module] = _loss_layers(module)
         outputs, labels = module.get_outputs(), list(getattr(batch, "label", None) or ())
-        # At once, as the next forward pass writes to the same arrays.
-        layers = [
-            (layer, outputs[place].asnumpy(), [labels[i].asnumpy() for i in read])
-            for layer, place, read in self._layers[module]
-        ]
-        value = layers_objective(layers, 1).value() if layers else mean_of(outputs[0])
-        seen = Pass(module, list(batch.data), labels, outputs, lambda: value, bool(layers))
+        layers = self._layers[module]
+
+        @lru_cache(1)
+        def measure() -> float:
+            values = [
+                (layer, as_numpy(outputs[place]), [as_numpy(labels[i]) for i in read])
+                for layer, place, read in layers
+            ]
+            return layers_objective(values, 1).value() if layers else mean_of(outputs[0])
+
+        self._read_outputs = measure
+        seen = Pass(module, list(batch.data), labels, outputs, measure, bool(layers))
         if self._is_taping:
             seen.sample = Sample(0, module, [own_batch(batch)], None, None)
-        self._observer.on_backward(seen)
-        self._is_taping = self._observer.wants_sample()
+        self._report(seen)
 
     def _module_update(self, stock: Any, module: Any) -> None:
-        self._updating(module._optimizer, ())
-        stock(module)
+        self._update(partial(stock, module), module._optimizer, ())
 
 
 @contextmanager
@@ -229,14 +245,11 @@ def patched(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None
         setattr(owner, name, stock)
 
 
-def mean_of(array: Any) -> float:
+def mean_of(array: NDArray) -> float:
     """The mean of the stored values, which is not finite if one of them is not."""
-    if isinstance(array, mx.nd.sparse.BaseSparseNDArray):
-        array = array.data
-    values = array.asnumpy() if isinstance(array, NDArray) else array
+    values = as_numpy(array.data if isinstance(array, BaseSparseNDArray) else array).reshape(-1)
     wide = np.promote_types(values.dtype, np.float32)
-    with np.errstate(all="ignore"):
-        return float(np.einsum("i->", values.reshape(-1), dtype=wide)) / (values.size or 1)
+    return float(np.einsum("i->", values, dtype=wide)) / (values.size or 1)
 
 
 def _loss_layers(module: Any) -> list[tuple[LossLayer, int, list[int]]]:

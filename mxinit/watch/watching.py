@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 from mxnet import gluon
+from mxnet.ndarray import NDArray
 
 from ..arrays import arrays_in
 from ..diagnosis.checks import OF_THE_TRACE
@@ -270,11 +271,11 @@ class Watch:
 def _source_of_nan(seen: Pass, loss: float) -> str | None:
     """A ReLU can turn NaN into 0, so the data is read even if the loss is finite."""
 
-    def has_nan(arrays: Any) -> bool:
-        return not all(math.isfinite(mean_of(array)) for array in arrays_in(arrays))
+    def has_nan(arrays: list[NDArray]) -> bool:
+        return not all(math.isfinite(mean_of(array)) for array in arrays)
 
     if math.isfinite(loss):
         return "data" if has_nan(seen.data[:1]) else None
-    if has_nan([seen.data[:1], seen.labels]):
+    if has_nan(arrays_in([seen.data[:1], seen.labels])):
         return "data"
-    return "layer" if has_nan(seen.outputs) else "loss"
+    return "layer" if has_nan(arrays_in(seen.outputs)) else "loss"
