@@ -71,6 +71,7 @@ class Node:
     product: Product | None = None
     curve: Any = None  # of an activation
     scope: str = ""  # the name of the block around it
+    path: str | None = None  # the attributes that lead to it, if the user has named any
     # A Graph sets these on the products inside a recurrent cell.
     cell: str | None = None
     reads_state: bool = False
@@ -85,6 +86,16 @@ class Node:
     @property
     def label(self) -> str:
         """What to call this node in a table."""
+        if self.path is None:
+            return self.alias
+        is_the_block = self.name and self.path and not self.name.endswith(f"_{self.activation}")
+        return (
+            self.path if is_the_block else f"{self.path}.{self.activation or self.kind}".lstrip(".")
+        )
+
+    @property
+    def alias(self) -> str:
+        """Its name by MXNet's counters."""
         return self.name or f"{self.scope}_{self.activation or self.kind}".lstrip("_")
 
     @property

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +11,7 @@ import mxnet as mx
 import numpy as np
 from mxnet.ndarray import NDArray
 
-from ..arrays import arrays_in, as_numpy, classic, is_float, to_mxnet
+from ..arrays import arrays_in, as_numpy, classic, form_of, is_float, to_mxnet
 from ..errors import MxinitError, cause, integer, number
 from ..graph.axes import axes_of
 from ..graph.nodes import WEIGHTED, Node, Operator, upstream
@@ -58,6 +59,12 @@ def record(
 
 @in_worker
 def _record(model: Model, data: Sequence[Any], label: Any, *settings: Any) -> Trace:
+    try:
+        with Replica(model, borrows=True) as replica:
+            return Recording(replica, replica.batch(data, label), *settings).trace
+    except (MxinitError, ValueError) as error:
+        if "read-only" not in str(error):
+            raise
     with Replica(model) as replica:
         return Recording(replica, replica.batch(data, label), *settings).trace
 
@@ -76,7 +83,7 @@ class Recording:
         self._replica, probes = replica, Probes()
         self.is_differentiable, self.backward_error = True, ""
         run = replica.run(batch, probes, own_loss=loss is None)
-        self.names = _unique_names([n for n in probes.outputs if n.kind in RECORDED])
+        self.names = _unique({n: n.label for n in probes.outputs if n.kind in RECORDED})
         if not self.names:
             raise MxinitError("the model called no layer or activation on this data")
         self._flow = [
@@ -105,8 +112,10 @@ class Recording:
                 self._rows[node].update(grad_std=0.0, grad_norm=0.0)
         for names, stack in stacks(dict(zip(learning, found[len(at) :]))):
             moments = Moments(stack)
-            for name, std, norm in zip(names, moments.std.tolist(), moments.norm.tolist()):
-                params[name].update(grad_std=std, grad_norm=norm)
+            for name, mean, std, norm in zip(names, moments.mean, moments.std, moments.norm):
+                share = stack[0].size / math.prod(form_of(replica.weights[name])[0])  # is stored
+                std = math.hypot(std, mean * math.sqrt(1 - share)) * math.sqrt(share)
+                params[name].update(grad_std=std, grad_norm=float(norm))
 
         paths = [[self.names[n] for n in path if n in self.names] for path in run.graph.main_paths]
         self.trace = Trace(
@@ -174,6 +183,8 @@ class Recording:
                     for origin in [source] if source.is_param else upstream([source]):
                         owners.setdefault(origin.name, name)
         arrays = {n: as_numpy(x) for n, x in self._replica.weights.items() if is_float(x)}
+        for name in filter(self._replica.is_borrowed, arrays):
+            arrays[name] = sample(arrays[name][None])[0]
         rows: dict[str, dict[str, Any]] = {name: {} for name in arrays}
         for names, stack in stacks(arrays):
             moments = Moments(stack)
@@ -224,11 +235,12 @@ class Recording:
         for node in self._flow:
             nearest = ([self.names[s]] if s in self.names else inputs[s] for s in node.sources)
             inputs[node] = tuple(dict.fromkeys(name for names in nearest for name in names))
-        graph = self._replica.graph
+        graph, aliases = self._replica.graph, _unique({node: node.alias for node in self.names})
         hidden = set(upstream(source for head in graph.heads for source in head.sources))
         return tuple(
             LayerStats(
                 name=name,
+                alias=aliases[node],
                 kind=node.activation or node.kind,
                 shape=node.shape,
                 inputs=inputs[node],
@@ -250,17 +262,20 @@ def _softmax_axis(node: Node) -> int:
     return int(node.number("axis", -1 if node.op == "softmax" else 1))
 
 
-def _unique_names(nodes: list[Node]) -> dict[Node, str]:
+def _unique(labels: dict[Node, str]) -> dict[Node, str]:
     counts: Counter[str] = Counter()
     names = {}
-    for node in nodes:
-        counts[node.label] += 1
-        names[node] = node.label + (f"#{counts[node.label]}" if counts[node.label] > 1 else "")
+    for node, label in labels.items():
+        counts[label] += 1
+        names[node] = label + (f"#{counts[label]}" if counts[label] > 1 else "")
     return names
 
 
 def _gradient_values(variable: NDArray) -> np.ndarray:
+    """Of a row-sparse gradient, only the rows that it stores."""
     gradient = gradient_of(variable)
+    if isinstance(gradient, mx.nd.sparse.RowSparseNDArray) and gradient.indices.size:
+        return gradient.data.asnumpy()
     return np.zeros(variable.shape, variable.dtype) if gradient is None else as_numpy(gradient)
 
 

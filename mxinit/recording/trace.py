@@ -43,6 +43,7 @@ class LayerStats:
     is_hidden: bool = False  # a weighted layer comes after it
     is_rectifier: bool = False  # it is an activation whose units can die
     is_head: bool = False  # it is a weighted layer with no other after it
+    alias: str = ""  # its name by MXNet's counters, such as dense33
 
 
 @dataclass(frozen=True)
@@ -73,10 +74,10 @@ class InputStats:
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Trace(Table):
-    """The statistics of each layer, in call order. `trace[name]` finds one of `layers`."""
+    """The statistics of each layer, in call order. `trace[name]` also takes an `alias`."""
 
     layers: tuple[LayerStats, ...]
-    step: int | None = None  # set by an ActivationRecorder
+    step: int | None = None  # in a run
     notes: tuple[str, ...] = ()  # why something was not measured
     loss: float | None = None  # the mean over the batch
     params: tuple[ParamStats, ...] = ()
@@ -88,7 +89,7 @@ class Trace(Table):
 
     @cached_property
     def _by_name(self) -> dict[str | int, LayerStats]:
-        return {layer.name: layer for layer in self.layers}
+        return {getattr(row, key): row for key in ("alias", "name") for row in self.layers}
 
     def __len__(self) -> int:
         return len(self.layers)
@@ -121,7 +122,7 @@ class Trace(Table):
             is_repeated = steps >= _LEAST_STEPS and len(groups[stem, layer.kind]) >= steps - 1
             name = (
                 stem
-                if layer.kind in (stem.rpartition("_")[2], *WEIGHTED)
+                if layer.kind in (re.split("[_.]", stem)[-1], *WEIGHTED)
                 else f"{stem} {layer.kind}"
             )
             found.setdefault(name if is_repeated else layer.name, []).append(layer)

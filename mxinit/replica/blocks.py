@@ -17,7 +17,7 @@ from ..arrays import arrays_in, classic, form_of, in_this_mode
 from ..graph.nodes import to_json
 from ..graph.operators import dtype_on, runnable
 from ..graph.symbols import Shapes, inferred_shapes
-from .capture import Capture
+from .capture import Capture, require_own
 from .copying import Copier
 from .interception import listening
 from .interpreter import SymbolRunner, trainable
@@ -29,7 +29,10 @@ class BlockCopies:
     def __init__(self, replica: Any) -> None:
         self._replica, self._parameters = replica, getattr(replica.model, "parameters", {})
         self._large: dict[int, Any] = {}
-        self.copier = Copier(self._stand_in, replica.names, self._large)  # of the copy in use
+        self._new_copier = partial(
+            Copier, self._stand_in, replica.names, self._large, replica.borrows
+        )
+        self.copier = self._new_copier()  # of the copy in use
         self._compiled: Copier | None = None  # a copy for training that has no Python state
 
     def close(self) -> None:
@@ -61,7 +64,7 @@ class BlockCopies:
             return self.copier(block) if block.collect_params().keys() else block
 
     def _fresh(self) -> gluon.Block:
-        self.copier = Copier(self._stand_in, self._replica.names, self._large)
+        self.copier = self._new_copier()
         with listening(None), mx.autograd.pause():
             return self.copier(self._replica.model.source)
 
@@ -79,6 +82,7 @@ class BlockCopies:
     def for_capture(self, capture: Capture) -> gluon.Block:
         """A copy that runs one operator at a time."""
         twin = self._fresh()
+        _note_paths(twin)
         for block in self.copier.blocks:
             vars(block)["_active"] = False
             if isinstance(block, gluon.SymbolBlock):
@@ -112,6 +116,22 @@ class BlockCopies:
         if getattr(twin, "_active", False):
             self._compiled = self.copier
         return self.copier
+
+
+def _note_paths(root: gluon.Block) -> None:
+    """Give each block the attributes that lead to it, unless those are only numbers."""
+    stack = [(root, "", False)]
+    while stack:
+        block, path, is_named = stack.pop()
+        if "_mxinit_path" in vars(block):
+            continue
+        is_layer = type(block).__module__.startswith("mxnet.gluon.nn.") and block._reg_params
+        keys = [] if is_layer else [key for key in block._children if not key.isdigit()]
+        vars(block)["_mxinit_path"] = path if is_named or keys else None
+        for key, child in reversed(block._children.items()):  # a layer's activation is part of it
+            stack.append(
+                (child, path if is_layer else f"{path}.{key}".lstrip("."), is_named or key in keys)
+            )
 
 
 def _children_first(root: gluon.Block) -> list[gluon.Block]:
@@ -157,6 +177,7 @@ class _StandIn:
 
     def set_data(self, values: NDArray) -> None:
         with listening(None), mx.autograd.pause():
+            require_own(self.data().handle)
             classic(self.data())[:] = classic(values)
 
     def _finish_deferred_init(self) -> None:

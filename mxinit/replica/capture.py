@@ -37,6 +37,12 @@ def just_run(node: Node, inputs: list[NDArray], run: Operator) -> list[NDArray]:
     return run(inputs)
 
 
+def require_own(handle: Any) -> None:
+    """Raise before a write to a weight that is still the user's, or before a view of it."""
+    if hasattr(handle, "is_borrowed"):
+        raise ValueError("this weight is read-only")
+
+
 class Redirect:
     """Turns the user's own blocks and weights into the replica's.
 
@@ -78,6 +84,8 @@ class Redirect:
     def on_operator(self, run: Callable[..., Any], *args: Any) -> Any:
         """Run an operator on the replica's weights."""
         op, inputs, keys, values, out, *form = args
+        for array in arrays_in(out):
+            require_own(self._ours(array).handle)
         with recording_of(_op_name(op)):
             result = run(op, list(map(self._ours, inputs)), keys, values, self._ours(out), *form)
         if out is None and isinstance(result, NDArray):
@@ -87,6 +95,7 @@ class Redirect:
     def on_view(self, make: Callable[..., Any], *args: Any) -> Any:
         """Make a view of the replica's weight."""
         args[-1]._obj.made_here = True
+        require_own(self._our_handle(args[0]))
         return make(self._our_handle(args[0]), *args[1:])
 
     def on_block(self, call: Callable[..., Any], *args: Any) -> Any:
@@ -214,6 +223,9 @@ class Capture(Redirect):
             node.name = (node.weight or "").removesuffix("_weight")
         elif not block._children or node.kind in WEIGHTED:
             node.name = block.name
+        node.path = vars(block).get("_mxinit_path")
+        if node.path is not None and node.name and node.name != block.name:
+            node.path = f"{node.path}.{node.name.removeprefix(block.prefix)}".lstrip(".")
 
     def on_block(self, call: Callable[..., Any], *args: Any) -> Any:
         """Note the block, which names the operators inside it."""
@@ -233,6 +245,8 @@ class Capture(Redirect):
         # Autograd refuses `x += y`, so there x takes the place of a new array.
         in_place = bool(inputs) and out is inputs[0] and mx.autograd.is_recording()
         inputs, out = list(map(self._ours, inputs)), self._ours(out)
+        for array in arrays_in(out):
+            require_own(array.handle)
         if out is not None and not (in_place and not self.source(out)[0].is_param):
             run(handle, inputs, keys, values, out, is_np, as_list)
             if inputs and isinstance(out, NDArray) and not self.source(out)[0].is_param:
@@ -252,6 +266,7 @@ class Capture(Redirect):
     def on_view(self, make: Callable[..., Any], *args: Any) -> Any:
         """Add a reshape, a slice or a detachment, none of which is an operator to MXNet."""
         handle, result = self._our_handle(args[0]), args[-1]._obj
+        require_own(handle)
         status, op = make(handle, *args[1:]), VIEWS[make.__name__]
         if not status and hasattr(handle, "source"):
             result.source = source, port = handle.source

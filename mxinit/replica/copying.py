@@ -18,7 +18,7 @@ from mxnet.ndarray import NDArray
 _PLAIN = {type(None), bool, int, float, str, bytes}
 # What Gluon keeps in every block. Much of it is only ever replaced, and so needs no copy.
 _GLUONS_OWN = frozenset(vars(gluon.HybridBlock(prefix="")))
-_LARGE = 1 << 18  # values
+LARGE = 1 << 18  # values
 _DICTS = (dict, OrderedDict)
 _SHARED = (
     *(type, enum.Enum, types.FunctionType, types.BuiltinFunctionType, types.ModuleType),
@@ -34,12 +34,17 @@ class Copier:
 
     A block loses its hooks and its cached graph, and a parameter becomes `stand_in(parameter)`.
     The arrays whose ids are in `weights` are not copied. A large array is copied only once for
-    all the copiers that share `large`.
+    all the copiers that share `large`; with `borrows`, one of NumPy's becomes a read-only view.
     """
 
     def __init__(
-        self, stand_in: Callable[[Any], Any], weights: Container[int], large: dict[int, Any]
+        self,
+        stand_in: Callable[[Any], Any],
+        weights: Container[int],
+        large: dict[int, Any],
+        borrows: bool,
     ) -> None:
+        self._borrows = borrows
         self._stand_in, self._weights, self._large = stand_in, weights, large
         self._unfilled: list[Callable[[], None]] = []  # a stack, as objects can nest to any depth
         self._copies: dict[int, Any] = {}
@@ -107,8 +112,10 @@ class Copier:
     def _array(self, array: Any) -> Any:
         if isinstance(array, NDArray) and id(array.handle) in self._weights:
             return array
-        if array.size < _LARGE:
+        if array.size < LARGE:
             return array.copy()
+        if self._borrows and type(array) is np.ndarray:
+            return np.broadcast_to(array, array.shape)
         if id(array) not in self._large:
             self._large[id(array)] = array, array.copy()
         return self._large[id(array)][1]

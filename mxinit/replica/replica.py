@@ -35,6 +35,7 @@ from ..sampling import Distribution
 from .batch import Batch
 from .blocks import BlockCopies
 from .capture import Capture, Redirect, Visitor, just_run
+from .copying import LARGE
 from .interception import install_stand_ins, listening, remove_stand_ins
 from .interpreter import SymbolRunner, trainable
 from .reading import read_batch
@@ -56,9 +57,11 @@ class Replica:
     `weights` are copied from the model as they are needed. With `improvise`, random ones stand in
     for any that are missing, zero or not finite, so that a model which cannot run still shows its
     graph. `graph` is captured by the first pass, and later passes visit the same nodes.
+    With `borrows`, large tables are not copied, and a pass that would write to one raises.
     """
 
-    def __init__(self, model: Model, improvise: bool = False) -> None:
+    def __init__(self, model: Model, improvise: bool = False, borrows: bool = False) -> None:
+        self.borrows = borrows
         self.model, self.ctx, self.improvise = model, model.context(), improvise
         self.declared, self.originals = model.declared(), model.held()
         self.weights: dict[str, NDArray] = {}
@@ -133,7 +136,11 @@ class Replica:
     def copies(self, values: dict[str, NDArray]) -> dict[str, NDArray]:
         """Dense copies of `values` that can be the replica's weights."""
         copies, learning, buffers = {}, [], []
-        for name, copy in zip(values, copies_of(list(values.values()), self.ctx)):
+        made = {name: x.detach() for name, x in values.items() if self.is_borrowed(name)}
+        rest = [name for name in values if name not in made]
+        made.update(zip(rest, copies_of([values[name] for name in rest], self.ctx)))
+        for name in values:
+            copy = made[name]
             form = shape, dtype, ctx = form_of(copy)
             if dtype != (wanted := dtype_on(self.declared[name].dtype, ctx)):
                 copy, form = copy.astype(wanted), (shape, wanted, ctx)
@@ -141,6 +148,8 @@ class Replica:
             if name not in self._variables:
                 self._variables[name] = Node("null", name, is_param=True, shape=shape)
             copy.handle.source, copy.handle.form = (self._variables[name], 0), form
+            if self.is_borrowed(name):
+                copy.handle.is_borrowed = True
             if self.declared[name].trainable and is_float(copy):
                 learning.append(copy)
                 is_sparse = name in self.sparse
@@ -149,6 +158,11 @@ class Replica:
                 )
         make_variables(learning, buffers)
         return copies
+
+    def is_borrowed(self, name: str) -> bool:
+        """Whether a weight shares the model's memory: a step reads only a few of its rows."""
+        own = self.originals[name] if self.borrows and name in self.sparse else None
+        return own is not None and own.stype == "default" and own.size >= LARGE
 
     def restart(self, values: dict[str, NDArray]) -> None:
         """Take copies of `values` as the weights."""

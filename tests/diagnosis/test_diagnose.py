@@ -63,7 +63,9 @@ def diagnosis(activation, depth, init, x=X):
 def test_names_the_fault_and_its_first_layer(activation, depth, init, expected):
     result = diagnosis(activation, depth, init)
     assert not result.ok
-    assert {finding.kind: finding.layer[2:] for finding in result.findings} == expected
+    assert {
+        finding.kind: result.trace[finding.layer].alias[2:] for finding in result.findings
+    } == expected
     assert all(finding.layer in finding.message for finding in result.findings)
 
 
@@ -76,7 +78,7 @@ def test_a_finding_gives_the_number_from_the_trace():
 
 def test_unscaled_data_is_named():
     finding = diagnosis("relu", 2, mxinit.Kaiming(), X * 255).findings[0]
-    assert finding.layer == "n_dense0" and "Scale the data" in finding.message
+    assert finding.layer == "hidden.0" and "Scale the data" in finding.message
 
 
 @pytest.mark.parametrize("name", ["resnet18_v1", "resnet18_v2", "resnet50_v1", "mobilenet0.25"])
@@ -129,7 +131,7 @@ def test_each_output_is_checked():
 
     net = Fork()
     initialize(net, Scheme([Rule(mxinit.Normal(0.01), path="bad.*")], mxinit.Kaiming()), X)
-    assert {finding.layer[:4] for finding in diagnose(net, X).findings} == {"bad_"}
+    assert {finding.layer[:4] for finding in diagnose(net, X).findings} == {"bad."}
 
 
 def test_a_large_early_head_is_not_an_exploding_gradient():

@@ -69,7 +69,7 @@ def test_matches_theory(init, expected, dtype):
         (mxinit.Glorot(gain=2), mx.init.Xavier(magnitude=12)),
         (mxinit.loads(mx.init.MSRAPrelu().dumps()), mx.init.MSRAPrelu()),
     ],
-    ids=repr,
+    ids=lambda init: type(init).__name__,
 )
 def test_matches_stock_mxnet_and_converts_to_it(ours, stock):
     theirs = filled(stock, SHAPE).ravel()

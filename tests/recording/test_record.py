@@ -236,3 +236,54 @@ def test_a_large_gradient_in_a_blocked_layout_is_the_true_one():
     error.backward()
     expected = hidden.grad.asnumpy().std(dtype=float)
     assert trace.layers[0].grad_std == pytest.approx(expected, rel=1e-3, abs=0)
+
+
+def test_layers_have_the_names_that_the_user_wrote():
+    class Layer(gluon.Block):
+        def __init__(self):
+            super().__init__()
+            self.query, self.cell = nn.Dense(4, "relu", flatten=False), gluon.rnn.RNNCell(4)
+
+        def forward(self, x):
+            return mx.nd.tanh(self.cell.unroll(1, self.query(x), merge_outputs=True)[0] * 3)
+
+    net = gluon.nn.Sequential()
+    net.encoder = nn.Sequential()
+    net.encoder.add(Layer(), Layer())
+    net.initialize()
+    trace = mxinit.record(net, mx.nd.random.randn(8, 1, 4))
+    names = [layer.name for layer in trace.layers]
+    assert names[:3] == ["encoder.0.query", "encoder.0.query.relu", "encoder.0.cell.i2h"]
+    assert names[-1] == "encoder.1.tanh"
+    assert trace[net.encoder[1].query.name] is trace["encoder.1.query"]
+
+
+@pytest.mark.parametrize("writes", [None, "operator", "view", "set_data", "attribute"])
+def test_a_large_table_is_left_alone_and_its_sparse_gradient_is_exact(writes):
+    class Net(gluon.Block):
+        def __init__(self):
+            super().__init__()
+            self.words, self.counts = nn.Embedding(40_000, 8, sparse_grad=True), np.zeros(300_000)
+
+        def forward(self, x):
+            with mx.autograd.pause():
+                table = self.words.weight.data()
+                if writes == "operator":
+                    table *= 1.5
+                elif writes == "view":
+                    table[0][:] = 0
+                elif writes == "set_data":
+                    self.words.weight.set_data(table * 2)
+                elif writes == "attribute":
+                    self.counts[0] += 1
+            return self.words(x)
+
+    net = Net()
+    net.initialize()
+    before = net.words.weight.data().asnumpy()
+    (param,) = mxinit.record(net, mx.nd.array([3, 9, 9]), loss=lambda out: out.sum(axis=1)).params
+    assert (net.words.weight.data().asnumpy() == before).all() and not net.counts.any()
+    gradient = np.zeros_like(before, float)
+    gradient[[3, 9]] = [[1], [2]]
+    assert param.grad_std == pytest.approx(gradient.std())
+    assert param.grad_norm == pytest.approx(np.linalg.norm(gradient))

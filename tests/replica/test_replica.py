@@ -254,7 +254,7 @@ def test_a_trace_has_the_topology_the_loss_and_the_parameters():
         error = CE(net(x), y)
     error.backward()
     trace = record(net, x, label=y, loss=CE)
-    assert trace[2].inputs == ("a", "b") and trace.paths == (("a", trace[2].name),)
+    assert trace[2].inputs == ("a", "1.branch.0") and trace.paths == (("a", trace[2].name),)
     assert trace.loss == pytest.approx(error.mean().asscalar())
     for row, param in zip(trace.params, net.collect_params().values()):
         expected = param.data().asnumpy().std(), param.grad().asnumpy().std()
