@@ -72,12 +72,14 @@ def held_out(name, net):
     ) if has_classes else math.nan
 
 
-def train(name, start, rate, steps, seed):
+def train(name, start, rate, steps, seed, points=None, every=0):
     mx.random.seed(seed)
     net, loss, optimizer = started(name, start, seed), loss_of(name), NETS[name][2]
     loss.hybridize(static_alloc=True)
     trainer = gluon.Trainer(net.collect_params(), optimizer, OPTIMIZERS[optimizer])
     for step, (x, y) in enumerate(itertools.islice(batches(name, seed), steps)):
+        if every and not step % every:
+            points.append((step, held_out(name, net)[0]))
         trainer.set_learning_rate(rate * min(1, 2 - 2 * step / steps))
         with autograd.record():
             error = loss(net(x), y)
@@ -148,11 +150,32 @@ def judge(job):
     return [name, steps, rival, needed / steps, loss, theirs[steps][0], accuracy, theirs[steps][1]]
 
 
+def draw(path, steps=500, every=25):
+    """Held-out loss during one run at each start's best rate, on every third net set aside."""
+    names = list(SET_ASIDE)[::3]
+    figure, (axes,) = mxinit.plot.new_figure(1, len(names), (2.7 * len(names), 3))
+    for ax, name in zip(axes, names):
+        rival, rate = best_rival(name, 2 * steps)
+        for start in ("suggest", rival):
+            points = []
+            train(name, start, best_rate(name, start, steps, rate)[0], steps, 0, points, every)
+            ax.plot(*zip(*points), label=start)
+        lowest = min(line.get_ydata()[-1] for line in ax.lines)
+        ax.set(title=name, xlabel="step", ylim=(0.93 * lowest, 1.9 * lowest))
+        ax.legend(frameon=False)
+    axes[0].set_ylabel("held-out loss")
+    figure.savefig(path)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("groups", nargs="*", help="tuning, aside or long (default: the last two)")
     jobs = {"tuning": (TUNING, 500), "aside": (SET_ASIDE, 500), "long": (LONG, 4000)}
-    for group in parser.parse_args().groups or ("aside", "long"):
+    parser.add_argument("--figure", help="only draw some curves, into this file")
+    args = parser.parse_args()
+    if args.figure:
+        return draw(args.figure)
+    for group in args.groups or ("aside", "long"):
         rows = on_each_core(judge, [(name, jobs[group][1]) for name in jobs[group][0]])
         header = [
             "Net",

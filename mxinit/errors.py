@@ -64,7 +64,8 @@ def number(what: str, value: Any, least: float | None = None) -> float:
 
 def integer(what: str, value: Any, least: int | None = None) -> int:
     """`value` as an int, no smaller than `least`."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+    is_whole = isinstance(value, float) and value.is_integer()  # as some JSON writers have them
+    if isinstance(value, bool) or not (is_whole or isinstance(value, numbers.Integral)):
         raise MxinitError(f"{what} must be an integer, not {reprlib.repr(value)}")
     if least is not None and value < least:
         raise MxinitError(f"{what} must be at least {least}, not {value}")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import itertools
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -53,9 +52,8 @@ def depth(*results: Any, labels: Sequence[str] | None = None) -> Figure:
         raise MxinitError("pass at least one Trace or Diagnosis, and as many labels, if any")
     figure, ((forward, backward),) = new_figure(1, 2, (10, 4.4))
     names = [layer.name for layer in max(paths, key=len)]
-    stem = os.path.commonprefix(names).rpartition("_")[0] if len(names) > 1 else ""
     ticks = range(0, len(names), -(-len(names) // _MOST_NAMES))
-    short = [_literal(names[i].removeprefix(f"{stem}_")[-26:]) for i in ticks]
+    short = [_literal(_short(names[i], 26)) for i in ticks]
     for ax, statistic, title in (
         (forward, "signal", "Forward: signal (std across samples)"),
         (backward, "grad_std", "Backward: std of the gradient"),
@@ -72,9 +70,11 @@ def depth(*results: Any, labels: Sequence[str] | None = None) -> Figure:
 
 
 def _main_path(trace: Trace) -> list[LayerStats]:
-    """Less the layers that feed a norm layer, whose scale means nothing."""
-    by_name = {layer.name: layer for layer in trace.layers}
-    path = [by_name[name] for name in max(trace.paths, key=len, default=())]
+    """After any path that joins it from the side, as an encoder's does a decoder's.
+
+    The layers that feed a norm layer are left out, as their scale means nothing.
+    """
+    path = [trace[name] for name in (*trace.side_path, *max(trace.paths, key=len, default=()))]
     return [layer for layer in path if not layer.feeds_norm] or list(trace.layers)
 
 
@@ -172,7 +172,7 @@ def _draw_layers(ax: Any, statistic: str, steps: list[int], names: list[str], ta
     ends = np.log10(np.maximum(table[measured, -1], 1e-12)) if is_scale else table[measured, -1]
     middle = np.median(ends[np.isfinite(ends)]) if np.isfinite(ends).any() else 0
     distance = np.nan_to_num(abs(ends - middle), nan=np.inf)
-    furthest = np.argsort(-distance, kind="stable")[:_MOST_LINES]
+    furthest = np.argsort(-distance, kind="stable")[: min(_MOST_LINES, np.count_nonzero(distance))]
     named = measured if len(measured) <= len(COLORS) else measured[np.sort(furthest)]
     for place, color in zip(named, COLORS):
         lines[place].set(color=color, linewidth=1.4, marker=".", markersize=3, zorder=3)

@@ -1,6 +1,7 @@
 import mxinit
 from mxinit import MxinitError, plot
 
+import mxnet as mx
 import numpy as np
 import pytest
 
@@ -66,3 +67,22 @@ def test_report():
     report = mxinit.initialize(mxinit.MLP([50], 9), mxinit.LeCun(), X)
     intended = plot.report(report).axes[0].lines[0].get_ydata()
     np.testing.assert_allclose(intended, [8**-0.5, 50**-0.5])
+
+
+def test_the_depth_plot_has_the_encoder_and_the_training_plot_names_the_outlier():
+    class Translator(mx.gluon.Block):
+        def __init__(self):
+            super().__init__()
+            self.encoder, self.decoder = mxinit.MLP([8] * 2), mxinit.MLP([8] * 5)
+
+        def forward(self, source, target):
+            return self.decoder(target) + self.encoder(source)
+
+    net, x = Translator(), mx.nd.random.randn(16, 8)
+    mxinit.initialize(net, mxinit.Kaiming(), x, x)
+    net.decoder.hidden[4].weight.set_data(net.decoder.hidden[4].weight.data() * 1e-6)
+    trace = mxinit.record(net, x, x)
+    ticks = [label.get_text() for label in plot.depth(trace).axes[0].get_xticklabels()]
+    assert {"encoder.hidden.0", "decoder.hidden.0"} <= set(ticks)
+    named = [text.get_text() for text in plot.training([trace], "signal").axes[0].legend_.texts]
+    assert "decoder.hidden.4" in named and len(named) == 4

@@ -59,12 +59,22 @@ def schemes_of(inits):
 schemes = schemes_of(initializers | schemes_of(initializers))
 
 
+def state(value):
+    """All that an object holds. `==` would not do, as it compares `dumps()`."""
+    if isinstance(value, (mx.init.Initializer, Rule)):
+        held = {key: item for key, item in vars(value).items() if not key.startswith("_")}
+        return type(value), {key: state(item) for key, item in held.items() if key != "kwargs"}
+    if isinstance(value, (list, tuple)):
+        return [state(item) for item in value]
+    return (value.shape, value.tolist()) if isinstance(value, np.ndarray) else value
+
+
 @quick
 @given(initializers | schemes)
 def test_anything_survives_dumps_and_loads(init):
     text = init.dumps()
     for twin in (mxinit.loads(text), mx.init.create(text), eval(repr(init), vars(mxinit))):
-        assert twin == init and twin.dumps() == text
+        assert state(twin) == state(init)
 
 
 names = st.sampled_from(sorted(mx.registry.get_registry(mx.init.Initializer)))

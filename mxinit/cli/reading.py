@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import glob
 import json
+import math
 import random
 import re
 import warnings
@@ -258,5 +259,5 @@ def _vocabulary(variable: Node | None) -> int:
 def _check_shape(shape: Sequence[int]) -> None:
     if not shape or min(shape) < 1:
         raise MxinitError(f"a batch of shape {tuple(shape)} is empty")
-    if np.prod(shape, dtype=object) > MAX_BATCH_VALUES:
+    if math.prod(shape) > MAX_BATCH_VALUES:
         raise MxinitError(f"a batch of shape {tuple(shape)} is over the limit of 2^28 values")

@@ -102,7 +102,28 @@ class Graph:
 
     @cached_property
     def main_paths(self) -> list[list[Node]]:
-        """For each output, the way to it through the most layers, from the input on.
+        """For each output, the main way to it."""
+        return [self._way_to(output) for output in dict.fromkeys(self.outputs)]
+
+    @cached_property
+    def side_path(self) -> list[Node]:
+        """The longest main way that shares no layer with `main_paths`, such as an encoder's."""
+        on_main = (node for path in self.main_paths for node in path if node.weight)
+        behind = self.downstream(on_main).union(*self.main_paths)
+        ends = (n for n in self.flow if n not in behind and not behind.isdisjoint(self.users[n]))
+        end = min(ends, key=lambda node: self._ways[node][0][1], default=None)
+        return self._way_to(end) if end and self._ways[end][0][0] > 1 else []
+
+    def _way_to(self, end: Node) -> list[Node]:
+        path, step = [], end if end.carries_data else None
+        while step:
+            path.append(step)
+            step = self._ways[step][1]
+        return path[::-1]
+
+    @cached_property
+    def _ways(self) -> dict[Node, tuple[tuple[int, int], Node | None]]:
+        """For each node, the rank and the last step of the way to it through the most layers.
 
         It takes the shortcut around a residual branch, and never leads through a gate or back in
         time, because a healthy net may carry little signal or gradient in those places.
@@ -114,14 +135,7 @@ class Graph:
             best = previous[node] = max(self._ways_into(node), key=rank.__getitem__, default=None)
             layers, shortness = rank[best] if best else (0, 0)
             rank[node] = -1 if node.reads_state else layers + (node.kind in WEIGHTED), shortness - 1
-        paths = []
-        for output in dict.fromkeys(self.outputs):
-            path, step = [], output if output.carries_data else None
-            while step:
-                path.append(step)
-                step = previous[step]
-            paths.append(path[::-1])
-        return paths
+        return {node: (rank[node], previous[node]) for node in self.flow}
 
     def _ways_into(self, node: Node) -> list[Node]:
         if node.kind == "stop":

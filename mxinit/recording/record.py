@@ -125,6 +125,7 @@ class Recording:
             params=tuple(ParamStats(**row) for row in params.values()),
             paths=tuple(dict.fromkeys(map(tuple, paths))),
             inputs=inputs,
+            side_path=tuple(self.names[n] for n in run.graph.side_path if n in self.names),
         )
 
     def _summarize_outputs(

@@ -83,6 +83,7 @@ class Trace(Table):
     params: tuple[ParamStats, ...] = ()
     paths: tuple[tuple[str, ...], ...] = ()  # for each output, the layers on the main way to it
     inputs: tuple[InputStats, ...] = ()
+    side_path: tuple[str, ...] = ()  # the longest way that joins those, such as an encoder's
 
     def __getitem__(self, name: str | int) -> LayerStats:
         return self._by_name.get(name) or find(self.layers, "name", name)

@@ -117,7 +117,7 @@ class ScriptRace:
     """`inits` race the script's own start. By default: `suggest`'s, Xavier and Kaiming."""
 
     def __init__(self, words: Sequence[str], inits: dict[str, Any] | None) -> None:
-        self._words, self._is_default = words, not inits
+        self._words = words
         self._inits: dict[str, Any] = inits or {
             SUGGESTED: None,
             "Xavier": Xavier(),

@@ -26,12 +26,7 @@ class Sandbox:
     """A file that the trial has written hides the real one. Removing a real one does nothing."""
 
     def __init__(self, scratch: str) -> None:
-        self._scratch, self._lstat, self._mkdir, self._open = (
-            os.path.realpath(scratch),
-            os.lstat,
-            os.mkdir,
-            open,
-        )
+        self._scratch, self._lstat, self._open = os.path.realpath(scratch), os.lstat, open
 
     def install(self) -> None:
         """Take the place of the functions through which Python and MXNet reach files."""

@@ -31,8 +31,8 @@ class Starting:
     def __init__(self, init: mx.init.Initializer | None) -> None:
         self._init, self._seen = init, WeakSet[Any]()
         self._done: set[Any] = set()  # the Gluon parameters
-        #: The parameters that held other values than drawn ones.
-        self.kept: set[str] = set()
+        #: The parameters that held drawn values, and the others.
+        self.drawn, self.kept = set[str](), set[str]()
         self._rules = dict(init.all_rules()) if isinstance(init, RuleSet) else {}
         self._unmatched = {
             n for n, rule in self._rules.items() if rule.name or rule.path or rule.is_positional
@@ -50,6 +50,7 @@ class Starting:
             origins = model.origins()
             self.kept.update(name for name, origin in origins.items() if origin is not Origin.DRAWN)
             names = origins.keys() - self.kept
+            self.drawn.update(names)
             if isinstance(model, GluonModel):
                 names = {name for name in names if model.parameters[name] not in self._done}
                 self._done.update(model.parameters.values())

@@ -65,11 +65,11 @@ def main(job: dict[str, Any]) -> None:
     Sandbox(job["scratch"]).install()
     code = run_script(job["words"], watching, 0 if job["suggests"] else job["rate_factor"])
     if job["suggests"] and not code:
-        report(config=_suggestion(samples, starting.kept))
+        report(config=_suggestion(samples, starting))
     report(code=code, failure=watching.failure)
 
 
-def _suggestion(samples: list[Sample], kept: set[str]) -> str:
+def _suggestion(samples: list[Sample], starting: Starting) -> str:
     if not samples:
         raise MxinitError("the script trained no block and no Module")
     first = samples[0]
@@ -78,16 +78,13 @@ def _suggestion(samples: list[Sample], kept: set[str]) -> str:
     keep = [
         escape(param.path)
         for name, param in params.items()
-        if name in kept and param.role != "constant"
+        if name in starting.kept and param.role != "constant"
     ]
     items = [(tuple(sample.data), sample.label) for sample in alike]
     scheme = suggest_for(open_model(first.model), items, first.loss, keep, 0)
-    if isinstance(first.model, gluon.Block):
-        scheme = (
-            scheme
-            if first.model.prefix
-            else by_name(scheme, describe(open_model(first.model), first.data))
-        )
+    is_pieced = isinstance(first.model, gluon.Block) and not first.model.prefix
+    if is_pieced or starting.drawn - params.keys():  # paths and positions would be ambiguous
+        scheme = by_name(scheme, describe(open_model(first.model), first.data))
     return scheme.dumps()
 
 

@@ -24,6 +24,8 @@ LAYERS = {
     "deconv3d": (lambda: nn.Conv3DTranspose(8, 2, 2), (2, 32, 5, 5, 5)),
     "deconv-all": (lambda: nn.Conv2DTranspose(24, 4, 2, groups=2, in_channels=64), (2, 64, 40, 40)),
 }
+if mx.__version__ < "1.9":  # which cannot make that layer
+    del LAYERS["deconv3d"]
 
 
 def variances(layer, x):

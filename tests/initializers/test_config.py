@@ -104,3 +104,7 @@ def test_files_that_cannot_be_read(tmp_path):
     (tmp_path / "latin.json").write_bytes('["é", {}]'.encode("latin-1"))
     with pytest.raises(MxinitError, match="not UTF-8"):
         mxinit.load(tmp_path / "latin.json")
+
+
+def test_an_index_that_was_written_as_a_float():
+    assert mxinit.loads(scheme(init="zeros", index=-1.0)).rules[1].index == -1

@@ -15,7 +15,7 @@ from tests.helpers import filled, randn, sequence
 )
 def test_an_array_is_exact_to_the_bit_through_text(dtype, form):
     values = np.random.randn(3, 4).astype(dtype)
-    values[0, :2] = -0.0, np.finfo(dtype).smallest_subnormal
+    values[0, :2] = -0.0, np.nextafter(0, 1, dtype=dtype)
     init = Constant(form(values))
     for twin in (init, mx.init.create(init.dumps()), mxinit.loads(init.dumps())):
         assert filled(twin, (3, 4), dtype).tobytes() == values.tobytes()

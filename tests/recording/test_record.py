@@ -160,6 +160,7 @@ def test_leaves_the_model_the_data_and_the_generator_as_they_were():
     net, x, hooked = ready(Restless()), mx.nd.ones((4, 3, 6, 6)), []
     with mx.autograd.record():
         net(x.copy()).backward()
+    mx.nd.waitall()  # MXNet 1.7 does not wait for running statistics
     net.register_forward_hook(lambda *args: hooked.append(args))
     before, gradient = weights(net), net.body[0].weight.grad().asnumpy()
     mx.random.seed(5)

@@ -147,6 +147,7 @@ def test_fixed_statistics_do_not_normalize():
     assert net[:2](x).asnumpy().std() == pytest.approx(1, rel=0.2)
 
 
+@pytest.mark.skipif(not hasattr(nn, "BatchNormReLU"), reason="needs MXNet 1.8")
 def test_every_branch_wakes_and_deliberate_zeros_inside_one_stay():
     def branch():
         deformed = gluon.contrib.cnn.DeformableConvolution(4, (3, 3), padding=(1, 1))
