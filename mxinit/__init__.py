@@ -38,7 +38,7 @@ from .suggest.calibrate import calibrate
 from .suggest.suggestion import suggest
 from .watch.watching import watch
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "MLP",

@@ -18,6 +18,7 @@ PRINTS = {
     "module_fit.py": "fc2",
     "configs.py": "Rewritten: ['output.weight']",
     "record_training.py": "relu",
+    "train.py": "accuracy: 0.2",
 }
 
 
@@ -58,12 +59,11 @@ def test_the_code_and_the_links_of_a_page(page):
             exec(compile(code, str(page), "exec"), variables)
         elif language == "json":
             variables["mxinit"].loads(code)
-        for command in (
-            re.findall(r"^mxinit ((?:check|compare) .*)", code, re.M) if language == "sh" else ()
-        ):
-            is_dead = (
-                "net-symbol.json" in command and "check" in command and "--init" not in command
-            )
-            assert cli.main(shlex.split(command)) == (cli.FAILING if is_dead else cli.OK)
+        for command in re.findall(r"^mxinit (.*)", code, re.M) if language == "sh" else ():
+            words = shlex.split(command.replace("examples/", f"{ROOT}/examples/"), comments=True)
+            if words[0] == "compare" and words[1].endswith(".py"):
+                continue  # slow, and tested in test_scripts.py
+            is_dead = words[0] != "compare" and "--init" not in words
+            assert cli.main(words) == (cli.FAILING if is_dead else cli.OK)
     links = re.findall(r"\]\(([^):#]+)[)#]", text)
     assert [link for link in links if not os.path.exists(page.parent / link)] == []
