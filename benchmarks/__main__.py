@@ -16,6 +16,7 @@ SECTIONS = {
         speed.plugin,
         speed.recording,
         speed.watching,
+        speed.fitting,
         speed.memory,
         speed.footprint,
         speed.scaling,

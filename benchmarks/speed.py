@@ -173,6 +173,17 @@ def watching():
         yield f"watch, {steps:,} steps of {work}", f"{cost:.1%} of training time"
 
 
+def fitting():
+    x, y = mx.nd.random.normal(shape=(2048, 3, 32, 32)), mx.nd.arange(2048) % 10
+    batches = list(zip(x.split(64, axis=0), y.split(64, axis=0)))
+    task = {"batches": batches, "loss": gluon.loss.SoftmaxCrossEntropyLoss()}
+    step = training_step(vision.resnet18_v1(classes=10), x[:32])
+    fit = partial(mxinit.suggest, vision.resnet18_v1(classes=10), **task)
+    yield slowdown("suggest(batches=), ResNet-18, batch 32 of 32×32", fit, step, "a step", 1)
+    config = mxinit.suggest(vision.resnet50_v1(classes=10), **task).dumps()
+    yield "Its config for ResNet-50", f"{len(config) / 2**20:.0f} MiB"
+
+
 def in_fresh_process(code):
     env = {**os.environ, "PYTHONDONTWRITEBYTECODE": ""}  # an installed package has its bytecode
     return float(subprocess.check_output([sys.executable, "-c", code], env=env))

@@ -11,16 +11,14 @@ import mxnet as mx
 import numpy as np
 from mxnet.ndarray import NDArray
 
-from ..arrays import arrays_in, as_numpy, classic, form_of, is_float, to_mxnet
+from ..arrays import as_numpy, form_of, is_float
 from ..errors import MxinitError, cause, integer, number
 from ..graph.axes import axes_of
-from ..graph.nodes import WEIGHTED, Node, Operator, upstream
-from ..graph.operators import operator
+from ..graph.nodes import WEIGHTED, Node, upstream
 from ..model import Model
 from ..replica import Replica, open_ready
 from ..replica.batch import Batch
 from ..replica.replica import Pass
-from ..sampling import Distribution
 from ..threads import in_parallel
 from ..training.objective import (
     Loss,
@@ -32,6 +30,7 @@ from ..training.objective import (
 )
 from ..worker import in_worker
 from .features import input_stats
+from .outputs import project
 from .probes import RECORDED, Probes
 from .statistics import Moments, attention_of, histograms, sample, share_of_copies, stacks
 from .trace import InputStats, LayerStats, ParamStats, Trace
@@ -278,33 +277,3 @@ def _gradient_values(variable: NDArray) -> np.ndarray:
     if isinstance(gradient, mx.nd.sparse.RowSparseNDArray) and gradient.indices.size:
         return gradient.data.asnumpy()
     return np.zeros(variable.shape, variable.dtype) if gradient is None else as_numpy(gradient)
-
-
-def outputs_of(
-    replica: Replica, batch: Batch, own_loss: bool, nodes: list[Node], unmixed: bool = False
-) -> dict[Node, np.ndarray]:
-    """What `nodes` give in one pass. With `unmixed`, BatchNorm keeps the samples apart."""
-    found, wanted = {}, set(nodes)
-
-    def visit(node: Node, inputs: list[NDArray], run: Operator) -> list[NDArray]:
-        if unmixed and node.normalizes and "BatchNorm" in node.op:
-            run = operator(node.op, {**node.attrs, "use_global_stats": "True"}, replica.ctx)
-        outputs = run(inputs)
-        if node in wanted:
-            found[node] = outputs[0].detach()
-        return outputs
-
-    replica.run(batch, visit, own_loss)
-    return {node: as_numpy(array) for node, array in found.items()}
-
-
-def project(result: Any) -> tuple[list[NDArray], list[NDArray]]:
-    """The outputs, and a fixed random gradient for each, to stand in for a loss."""
-    heads = [classic(array) for array in arrays_in(result) if is_float(array)]
-    return heads, [_projection(head, position) for position, head in enumerate(heads)]
-
-
-def _projection(head: NDArray, position: int) -> NDArray:
-    values = np.empty(head.shape, head.dtype)
-    Distribution(1).fill(values, b"projection %d" % position)
-    return to_mxnet(values, head.context)

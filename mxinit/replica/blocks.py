@@ -17,10 +17,11 @@ from ..arrays import arrays_in, classic, form_of, in_this_mode
 from ..graph.nodes import to_json
 from ..graph.operators import dtype_on, runnable
 from ..graph.symbols import Shapes, inferred_shapes
-from .capture import Capture, require_own
+from .capture import Capture
 from .copying import Copier
 from .interception import listening
 from .interpreter import SymbolRunner, trainable
+from .redirect import require_own
 
 
 class BlockCopies:

@@ -6,7 +6,7 @@ import ctypes
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,10 +17,11 @@ from mxnet.ndarray import NDArray
 from ..arrays import arrays_in, form_of, invoke, op_handle
 from ..errors import MxinitError, cause
 from ..graph.nodes import KINDS, WEIGHTED, Node, Operator
-from ..graph.operators import operator, recording_of
+from ..graph.operators import operator
 from ..graph.products import may_be_product
 from ..worker import check_cancelled
 from .interception import VIEWS, listening
+from .redirect import Redirect, op_name, require_own
 
 # Called for each operator, with its inputs and the means to run it. Returns the outputs.
 Visitor = Callable[[Node, list[NDArray], Operator], list[NDArray]]
@@ -35,72 +36,6 @@ _HOOKS = (
 def just_run(node: Node, inputs: list[NDArray], run: Operator) -> list[NDArray]:
     """The visitor that changes nothing."""
     return run(inputs)
-
-
-def require_own(handle: Any) -> None:
-    """Raise before a write to a weight that is still the user's, or before a view of it."""
-    if hasattr(handle, "is_borrowed"):
-        raise ValueError("this weight is read-only")
-
-
-class Redirect:
-    """Turns the user's own blocks and weights into the replica's.
-
-    A loss, or a closure inside the model, reaches them however well the model was copied. Any
-    other array of the user's that has a gradient is detached, so that nothing writes to that.
-    """
-
-    def __init__(self, twin: Callable[[Any], Any], weight: Callable[[Any], NDArray | None]) -> None:
-        self._twin, self._weight = twin, weight
-        self._detached: dict[int, NDArray] = {}
-
-    def _replacement(self, handle: Any) -> NDArray | None:
-        if hasattr(handle, "source") or hasattr(handle, "made_here"):
-            return None
-        weight = self._weight(handle)
-        if weight is not None:
-            return weight
-        gradient, alias = NDArrayHandle(), NDArrayHandle()
-        check_call(_LIB.MXNDArrayGetGrad(handle, ctypes.byref(gradient)))
-        if not gradient.value:
-            return None
-        check_call(_LIB.MXNDArrayFree(gradient))
-        with listening(None):
-            check_call(_LIB.MXNDArrayDetach(handle, ctypes.byref(alias)))
-        return self._detached.setdefault(id(handle), NDArray(alias))
-
-    def _ours(self, array: Any) -> Any:
-        other = self._replacement(array.handle) if isinstance(array, NDArray) else None
-        return array if other is None else other
-
-    def _our_handle(self, handle: Any) -> Any:
-        other = self._replacement(handle)
-        return handle if other is None else other.handle
-
-    def on_compiled(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Run a cached graph on the replica's weights."""
-        return call(args[0], *map(self._ours, args[1:]), **kwargs)
-
-    def on_operator(self, run: Callable[..., Any], *args: Any) -> Any:
-        """Run an operator on the replica's weights."""
-        op, inputs, keys, values, out, *form = args
-        for array in arrays_in(out):
-            require_own(self._ours(array).handle)
-        with recording_of(_op_name(op)):
-            result = run(op, list(map(self._ours, inputs)), keys, values, self._ours(out), *form)
-        if out is None and isinstance(result, NDArray):
-            result.handle.made_here = True
-        return result
-
-    def on_view(self, make: Callable[..., Any], *args: Any) -> Any:
-        """Make a view of the replica's weight."""
-        args[-1]._obj.made_here = True
-        require_own(self._our_handle(args[0]))
-        return make(self._our_handle(args[0]), *args[1:])
-
-    def on_block(self, call: Callable[..., Any], *args: Any) -> Any:
-        """Call the replica's block."""
-        return call(self._twin(args[0]), *args[1:])
 
 
 class Capture(Redirect):
@@ -241,7 +176,7 @@ class Capture(Redirect):
     def on_operator(self, run: Callable[..., Any], *args: Any) -> Any:
         """Add an imperative operator."""
         handle, inputs, keys, values, out, is_np, as_list = args
-        op, attrs = _op_name(handle), dict(zip(keys, map(str, values)))
+        op, attrs = op_name(handle), dict(zip(keys, map(str, values)))
         # Autograd refuses `x += y`, so there x takes the place of a new array.
         in_place = bool(inputs) and out is inputs[0] and mx.autograd.is_recording()
         inputs, out = list(map(self._ours, inputs)), self._ours(out)
@@ -290,10 +225,3 @@ def _into_new(
 ) -> list[NDArray]:
     out = mx.nd.empty(shape, inputs[0].ctx, dtype)
     return [invoke(op_handle(op), inputs, list(attrs), list(attrs.values()), out, False, False)]
-
-
-@cache
-def _op_name(handle: int) -> str:
-    name = ctypes.c_char_p()
-    check_call(_LIB.MXSymbolGetAtomicSymbolName(ctypes.c_void_p(handle), ctypes.byref(name)))
-    return (name.value or b"").decode()

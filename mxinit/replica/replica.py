@@ -34,11 +34,12 @@ from ..param import ROLE_VALUES, role_from_name
 from ..sampling import Distribution
 from .batch import Batch
 from .blocks import BlockCopies
-from .capture import Capture, Redirect, Visitor, just_run
+from .capture import Capture, Visitor, just_run
 from .copying import LARGE
 from .interception import install_stand_ins, listening, remove_stand_ins
 from .interpreter import SymbolRunner, trainable
 from .reading import read_batch
+from .redirect import Redirect
 
 
 @dataclass(frozen=True)

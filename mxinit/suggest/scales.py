@@ -19,7 +19,7 @@ from ..initializers.orthogonal import Orthogonal
 from ..initializers.standardized import Standardized
 from ..param import input_glob
 from ..recording.features import Features
-from ..recording.record import project
+from ..recording.outputs import project
 from ..schemes.rule import Rule
 from ..training.objective import backward, gradient_of, has_loss_layers
 from ..training.tail import Tail

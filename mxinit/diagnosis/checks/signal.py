@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from functools import wraps
 
 from ...graph.nodes import WEIGHTED
-from ...recording.record import outputs_of
+from ...recording.outputs import outputs_of
 from ...recording.statistics import share_of_one_feature
 from ...recording.trace import LayerStats, ParamStats
 from .. import thresholds as limit

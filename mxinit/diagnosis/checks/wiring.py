@@ -11,7 +11,8 @@ from mxnet.ndarray import NDArray
 
 from ...arrays import arrays_in, as_numpy, classic, map_arrays, to_mxnet
 from ...graph.nodes import Node, Operator, upstream
-from ...recording.record import Recording, outputs_of, project
+from ...recording.outputs import outputs_of, project
+from ...recording.record import Recording
 from ...recording.statistics import order_along
 from ...replica import Replica
 from ...replica.batch import Batch
