@@ -65,14 +65,24 @@ class Comparison(Table):
         return {"best": self.best.name, "rows": rows, **summary, "diagnosis": diagnosis}
 
     def _columns(self) -> Sequence[str]:
-        rate = "rate factor" if self.best.rate_factor else "best rate"
-        return ("start", rate, "unseen loss", "training loss", "after steps", "diverges from")
+        if self.best.rate_factor:
+            return ("start", "rate factor", "training loss", "after steps", "diverges from")
+        return (
+            "start",
+            "best rate",
+            "unseen loss",
+            "training loss",
+            "after steps",
+            "diverges from",
+        )
 
     def _cells(self) -> Sequence[Sequence[Any]]:
         cells = []
         for row in self.rows:
             result = [row.rate or row.rate_factor, row.unseen_loss, row.loss, row.steps]
             failure = [None, "failed" if row.error else "diverged", None, None]
+            if self.best.rate_factor:  # a script has no held-out samples
+                del result[1], failure[2]
             cells.append([row.name, *(result if row.steps else failure), row.diverges_from])
         return cells
 

@@ -116,7 +116,8 @@ class Run:
             found = [replace(finding, severity=WARNING) for finding in found]
         elif standing:
             found += self._causes(first, at_first, last)
-            found = _grave(found) if self.step >= limit.LEAST_STEPS_TO_STALL else found
+            if self.step >= limit.LEAST_STEPS_TO_STALL or any(f.severity == ERROR for f in found):
+                found = _grave(found)
             skipped += (
                 [] if found else ["whether the net learns, as the run does not show that yet."]
             )

@@ -83,6 +83,7 @@ class Redirect:
 
 @cache
 def op_name(handle: int) -> str:
+    """The name of the operator at an address."""
     name = ctypes.c_char_p()
     check_call(_LIB.MXSymbolGetAtomicSymbolName(ctypes.c_void_p(handle), ctypes.byref(name)))
     return (name.value or b"").decode()

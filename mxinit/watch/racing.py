@@ -136,7 +136,7 @@ class ScriptRace:
             race = self._race = Race(list(self._inits), (), 1, (AS_IT_IS, 1), self._advance)
             winner = race.run(steps, max(steps // 4, 1))
         rows = race.rows(self._inits, self._errors, winner)
-        rows = [replace(row, rate=None, rate_factor=row.rate) for row in rows]
+        rows = [replace(row, rate=None, rate_factor=row.rate, unseen_loss=None) for row in rows]
         first = min(trial.losses[0] for trial in race.trials.values() if trial.name == AS_IT_IS)
         learns = bool(winner and winner.score() < first)
         return Comparison(tuple(rows), learns, race.used, tuple(race.notes(rows)))

@@ -123,7 +123,7 @@ class Signs:
 def non_finite(step: int, source: str, value: float) -> Finding:
     """The finding for a step whose `source` has the first value that is not a number."""
     where = {
-        "data": "The data of step {} holds NaN or infinity. Drop or fill those values.",
+        "data": "The data or labels of step {} hold NaN or infinity. Drop or fill those values.",
         "layer": "At step {}, NaN or infinity arose in a layer, though the data is finite.",
         "loss": "At step {}, the loss is NaN or infinite, though the net's output is finite. Look "
         "in the loss for a root, a logarithm or a division.",

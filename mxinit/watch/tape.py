@@ -16,10 +16,11 @@ from mxnet.ndarray import NDArray
 
 from ..arrays import arrays_in, in_this_mode, map_arrays
 from ..diagnosis.run import Sample
-from ..graph.nodes import KINDS, to_json
+from ..graph.nodes import KINDS, Node, to_json
 from ..model.gluon import blocks_in
 from ..replica.capture import view_again
 from ..replica.interception import VIEWS, listening
+from ..replica.redirect import op_name
 
 _slots = itertools.count()
 
@@ -33,6 +34,7 @@ class _Entry:
     outputs: list[int]
     block: gluon.Block | None = None
     arguments: Any = None  # of a block, with placeholders for the arrays
+    bends: bool = False  # it is an activation or a softmax
 
 
 class Tape:
@@ -70,6 +72,8 @@ class Tape:
         if slots:
             again = partial(_operator_again, op, list(keys), list(values), is_np)
             self._add(again, slots, (x.handle for x in arrays_in(result)))
+            node = Node(op_name(op), "", dict(zip(keys, map(str, values))), [Node("null", "")])
+            self._entries[-1].bends = node.kind in ("activation", "softmax")
         return result
 
     def _depends(self, inputs: Sequence[NDArray]) -> bool:
@@ -99,7 +103,10 @@ class Tape:
         layers = [e for e in needed if e.block is not None and has_parameters(e.block)]
         if not layers:
             return None
-        body = _leading_to([slot for entry in layers for slot in entry.outputs], needed)
+        # An activation between the layers and a Loss block is the model's last.
+        fed = [e.inputs[0] for e in needed if isinstance(e.block, gluon.loss.Loss)]
+        last = [entry for entry in _leading_to(fed, needed) if entry.bends]
+        body = _leading_to([slot for entry in layers + last for slot in entry.outputs], needed)
         rest = [entry for entry in needed if entry not in set(body)]
         data, labels = (self._outside_of(part) for part in (body, rest))
         if len(body) == 1 and not any(slot in self._weights for slot in body[0].inputs):

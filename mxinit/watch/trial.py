@@ -74,7 +74,9 @@ def _suggestion(samples: list[Sample], starting: Starting) -> str:
         raise MxinitError("the script trained no block and no Module")
     first = samples[0]
     params = open_model(first.model).declared()
-    alike = [s for s in samples if open_model(s.model).declared().keys() == params.keys()]
+    alike = [s for s in samples if s.model is first.model]  # each bucket has a Module of its own
+    if isinstance(first.model, gluon.Block):
+        alike = [s for s in samples if open_model(s.model).declared().keys() == params.keys()]
     keep = [
         escape(param.path)
         for name, param in params.items()

@@ -45,7 +45,7 @@ class Enough(BaseException):
 
 
 class Strand:
-    """The steps of one optimizer, and of any that follow it after the same backward pass."""
+    """The steps on one set of parameters, and on any that follow after the same backward pass."""
 
     def __init__(self, writer: Any) -> None:
         self.run, self.signs, self.album = Run(), Signs(), Album(_MOST_TRACES, writer)
@@ -86,7 +86,8 @@ class Watch:
         Album(_MOST_TRACES, writer)  # refuses a bad writer now
         #: Of the time, for recording the layers.
         self.share_for_looks, self.most_steps = 0.015, math.inf
-        self.strands: dict[Any, Strand] = {}  # by optimizer, the latest last
+        self.strands: dict[Any, Strand] = {}  # by what they update, the latest last
+        self._keys: tuple[Any, Any] = (self, None)  # the latest optimizer, and its strand's key
         #: Called after each step, with its strand and its loss. It may stop the loop by raising.
         self.on_step: Callable[[Strand, float | None], None] = lambda strand, loss: None
         self._pending: list[Pass] = []
@@ -119,7 +120,7 @@ class Watch:
     def on_backward(self, seen: Pass) -> None:
         """Keep the pass until an update says whose it is."""
         self._measure_update()
-        if self.most_steps < math.inf and self.main.steps >= self.most_steps:
+        if self.most_steps < math.inf and self._steps() >= self.most_steps:
             raise Enough
         is_due, self._count = self.wants_sample(), self._count + 1
         if is_due:
@@ -174,16 +175,25 @@ class Watch:
         self.on_step(strand, loss if passes[0].is_loss else None)
 
     def _strand(self, optimizer: Any, params: Any) -> Strand:
-        if optimizer is not next(reversed(self.strands), self):
-            if optimizer not in self.strands:
-                self.strands[optimizer] = Strand(None if self.strands else self._writer)
-                self.strands[optimizer].updated.update(params)
+        if optimizer is not self._keys[0]:  # a new Trainer, or `load_states`, goes on with the run
+            self._keys = optimizer, frozenset(params) or optimizer
+        key = self._keys[1]
+        if (latest := next(reversed(self.strands), self)) is not key and latest != key:
+            if key not in self.strands:
+                self.strands[key] = Strand(None if self.strands else self._writer)
+                self.strands[key].updated.update(params)
                 self._since = self._next = self._count  # its first steps matter most
-            self.strands[optimizer] = self.strands.pop(optimizer)
-            self.strands[optimizer].turns += 1
+            self.strands[key] = self.strands.pop(key)
+            self.strands[key].turns += 1
             if len(self.strands) > _MOST_STRANDS:
                 del self.strands[next(iter(self.strands))]
-        return self.strands[optimizer]
+        return self.strands[key]
+
+    def _steps(self) -> int:
+        """Stages add up, and strands that take turns count as one."""
+        strands = self.strands.values()
+        in_turns = max((strand.steps for strand in strands if strand.turns > 1), default=0)
+        return in_turns + sum(strand.steps for strand in strands if strand.turns == 1)
 
     def _keep(self, strand: Strand, sample: Sample) -> None:
         strand.run.add_sample(sample)
@@ -275,7 +285,7 @@ def _source_of_nan(seen: Pass, loss: float) -> str | None:
         return not all(math.isfinite(mean_of(array)) for array in arrays)
 
     if math.isfinite(loss):
-        return "data" if has_nan(seen.data[:1]) else None
+        return "data" if has_nan(arrays_in([seen.data[:1], seen.labels[:1]])) else None
     if has_nan(arrays_in([seen.data[:1], seen.labels])):
         return "data"
     return "layer" if has_nan(arrays_in(seen.outputs)) else "loss"

@@ -197,3 +197,19 @@ def test_ctrl_c_leaves_no_process():
     assert command.wait(30) == 130
     time.sleep(0.1)
     assert not Path(f"/proc/{trial}").exists()
+
+
+def test_suggest_under_buckets():
+    body = """
+cell = mx.rnn.RNNCell(8)
+def symbol(length):
+    words = mx.sym.Embedding(mx.sym.var("data"), input_dim=9, output_dim=4, name="words")
+    out = cell.unroll(length, words, merge_outputs=True)[0]
+    out = mx.sym.FullyConnected(out.reshape((-1, 8)), num_hidden=9, name="head")
+    label = mx.sym.var("softmax_label").reshape((-1,))
+    return mx.sym.SoftmaxOutput(out, label), ["data"], ["softmax_label"]
+texts = [list(range(1, 4 + i % 2 * 3)) for i in range(640)]
+batches = mx.rnn.BucketSentenceIter(texts, 16, buckets=[3, 6], invalid_label=0)
+mx.mod.BucketingModule(symbol, 6).fit(batches, num_epoch=1)
+"""
+    assert main(["run", "--init", "suggest", script(body)]) == 0

@@ -272,3 +272,24 @@ def test_the_plot_has_the_loss_of_every_step():
     with mxinit.watch(every=10) as watch:
         losses = train(network(), steps=30)
     assert plot.training(watch).axes[0].lines[0].get_ydata() == pytest.approx(losses, rel=1e-5)
+
+
+def test_a_new_trainer_goes_on_with_the_run():
+    net = network()
+    with mxinit.watch() as watch:
+        train(net, steps=120)
+        train(net, steps=20, rate=1000)
+    first = watch.diagnose().findings[0]
+    assert first.kind == "rate_too_high" and 120 <= first.step < 125
+
+
+def test_a_second_softmax_in_the_loop():
+    with mxinit.watch() as watch:
+        train(network(), loss=lambda output, label: LOSS()(mx.nd.softmax(output), label))
+    assert kinds(watch) == ["limited_output"]
+
+
+def test_one_nan_label_is_seen_though_the_loss_hides_it():
+    with mxinit.watch() as watch:
+        train(network(), y=np.where(np.arange(len(Y)) == 29 * 32, np.nan, Y))
+    assert [(f.kind, f.step) for f in watch.diagnose().findings] == [("non_finite", 29)]
