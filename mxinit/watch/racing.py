@@ -27,6 +27,7 @@ from ..initializers.constant import Keep
 from ..initializers.variance import Kaiming, Xavier
 from ..progress import progress
 from ..schemes.scheme import Scheme
+from ..training.judge import Bar
 from ..training.trials import Trial
 
 _ALIVE = 3  # processes
@@ -138,7 +139,7 @@ class ScriptRace:
         rows = race.rows(self._inits, self._errors, winner)
         rows = [replace(row, rate=None, rate_factor=row.rate, unseen_loss=None) for row in rows]
         first = min(trial.losses[0] for trial in race.trials.values() if trial.name == AS_IT_IS)
-        learns = bool(winner and winner.score() < first)
+        learns = bool(winner and Bar(first, abs(first) or 1).learns(winner.score()))
         return Comparison(tuple(rows), learns, race.used, tuple(race.notes(rows)))
 
     def _stop_all(self) -> None:
