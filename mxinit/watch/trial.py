@@ -75,7 +75,7 @@ def _suggestion(samples: list[Sample], starting: Starting) -> str:
     first = samples[0]
     params = open_model(first.model).declared()
     alike = [s for s in samples if s.model is first.model]  # each bucket has a Module of its own
-    if isinstance(first.model, gluon.Block):
+    if is_block := isinstance(first.model, gluon.Block):
         alike = [s for s in samples if open_model(s.model).declared().keys() == params.keys()]
     keep = [
         escape(param.path)
@@ -83,8 +83,9 @@ def _suggestion(samples: list[Sample], starting: Starting) -> str:
         if name in starting.kept and param.role != "constant"
     ]
     items = [(tuple(sample.data), sample.label) for sample in alike]
+    items = items if len(alike) == len(samples) or is_block else items[:1]
     scheme = suggest_for(open_model(first.model), items, first.loss, keep, 0)
-    is_pieced = isinstance(first.model, gluon.Block) and not first.model.prefix
+    is_pieced = is_block and not first.model.prefix
     if is_pieced or starting.drawn - params.keys():  # paths and positions would be ambiguous
         scheme = by_name(scheme, describe(open_model(first.model), first.data))
     return scheme.dumps()

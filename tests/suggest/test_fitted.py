@@ -155,3 +155,15 @@ def test_an_activation_is_seen_whole_inside_a_formula_and_a_fused_operator():
     net.initialize()
     kinds = [layer.kind for layer in mxinit.record(net, x).layers]
     assert kinds == ["conv", "mish", *["norm", "relu"] * len(fused), "dense"]
+
+
+def test_a_fit_is_not_made_on_one_of_several_buckets():
+    def batches(*lengths):
+        return [(mx.nd.random.randn(32, n, 6), mx.nd.arange(32) % 2) for n in lengths * 8]
+
+    net = nn.Dense(8, "relu", flatten=False)
+    model = nn.Sequential()
+    model.add(net, nn.Lambda(lambda h: h.mean(axis=1)), nn.Dense(2))
+    task = {"loss": gluon.loss.SoftmaxCELoss()}
+    assert "fitted" in suggest(model, batches=batches(3), **task).dumps()
+    assert "fitted" not in suggest(model, batches=batches(3, 5), **task).dumps()

@@ -14,12 +14,12 @@ import mxnet as mx
 import pytest
 
 HEAD = """
-import os, shutil, sys, time
+import os, random, shutil, sys, time
 import mxinit
 import mxnet as mx
 import numpy as np
 from mxnet import autograd, gluon
-mx.random.seed(0)
+mx.random.seed(0), np.random.seed(0), random.seed(0)
 x = np.random.RandomState(0).randn(2048, 8).astype("float32")
 y = (x[:, 0] + x[:, 1] > 0).astype("float32")
 """
