@@ -191,7 +191,10 @@ def test_ctrl_c_leaves_no_process():
     os.mkfifo("pids")
     pipe = os.open("pids", os.O_RDWR)
     during = f"open('/proc/{os.getpid()}/fd/{pipe}', 'w').write(str(os.getpid())); time.sleep(99)"
-    command = subprocess.Popen([sys.executable, "-m", "mxinit", "compare", script(during=during)])
+    command = subprocess.Popen(
+        [sys.executable, "-m", "mxinit", "compare", script(during=during)],
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a shell's & ignores it
+    )
     trial = int(os.read(pipe, 99))
     command.send_signal(signal.SIGINT)
     assert command.wait(30) == 130
