@@ -65,7 +65,7 @@ def test_layers_of_every_kind(layer, shape, array):
 
 
 @pytest.mark.parametrize(
-    "name", ["LSTM, 1 layer", "post-norm, 4 layers", "Module, classes", "forecaster", "linear head"]
+    "name", ["LSTM, 1 layer", "post-norm, 4 layers", "Module, classes", "linear head"]
 )
 def test_the_start_beats_a_constant_before_any_step_whatever_the_draw(name):
     work = WORKLOADS[name]

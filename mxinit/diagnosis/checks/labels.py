@@ -62,6 +62,8 @@ def _broadcast(end: Ending, label: np.ndarray, change: Change) -> tuple[float, s
     shuffled = np.random.RandomState(0).permutation(label.reshape(-1)).reshape(label.shape)
     if (shuffled == label).all() or change(shuffled) > 1e-6 or not change(0 * label) > 1e-4:
         return None
+    if change(np.roll(shuffled, 1)) > 1e-6:  # the first order had the same loss by chance
+        return None
     return label.size, (
         f"The loss does not pair each label with its own output: labels of shape {label.shape} "
         f"broadcast against an output of shape {end.heads[-1].shape}. Give both the same shape."
