@@ -21,7 +21,7 @@ from .fitting import MOST_SAMPLES, fit_to_batches
 from .keeping import ALL_KEPT, keeps_everything
 from .starter import Starter
 
-_MOST = 0.9  # of the batches
+_LEAST_ALIKE = 0.9  # the share of the batches that a fit needs to be of one shape
 _STEPS = (
     recipes.own_initializers,
     recipes.gains,
@@ -77,7 +77,7 @@ def suggestion(starter: Starter, batches: Sequence[Batch] = (), seed: int = 0) -
     for step in _STEPS:
         step(draft)
     usable = [batch for batch in batches if batch.form == starter.batch.form]
-    if len(usable) < _MOST * sum(batch.size == starter.batch.size for batch in batches):
+    if len(usable) < _LEAST_ALIKE * sum(batch.size == starter.batch.size for batch in batches):
         usable = []  # a fit to one bucket can be far off on the others
     usable = usable[: max(MOST_SAMPLES // starter.batch.size, 2)]
     for batch in usable:

@@ -55,7 +55,7 @@ class Signs:
     def add_gradients(self, buffers: list[NDArray]) -> None:
         """Note whether gradients that are added up had been cleared after the last update."""
         if buffers:
-            self._piled[any(buffer.asnumpy().any() for buffer in buffers[-2:])] += 1
+            self._piled[any(buffer.asnumpy().any() for buffer in buffers)] += 1
 
     def add_prediction(self, array: Any) -> None:
         """Note the first input of a pass outside training, unless it is a dummy."""

@@ -1,4 +1,4 @@
-"""A script as a trial: the process that `Trials` starts, with `python -m`.
+"""A script as a trial: what `racing.Process` starts, with `python -m`.
 
 It writes a line of JSON after each step, and waits whenever it has taken the steps that it was
 asked for. Asked to suggest, it gathers the script's batches instead, and writes a config.
@@ -74,16 +74,17 @@ def _suggestion(samples: list[Sample], starting: Starting) -> str:
         raise MxinitError("the script trained no block and no Module")
     first = samples[0]
     params = open_model(first.model).declared()
-    alike = [s for s in samples if s.model is first.model]  # each bucket has a Module of its own
-    if is_block := isinstance(first.model, gluon.Block):
+    is_block, alike = isinstance(first.model, gluon.Block), samples
+    if is_block:
         alike = [s for s in samples if open_model(s.model).declared().keys() == params.keys()]
+    elif any(sample.model is not first.model for sample in samples):
+        alike = [first]  # each bucket has a Module of its own, and a fit to one does not hold
     keep = [
         escape(param.path)
         for name, param in params.items()
         if name in starting.kept and param.role != "constant"
     ]
     items = [(tuple(sample.data), sample.label) for sample in alike]
-    items = items if len(alike) == len(samples) or is_block else items[:1]
     scheme = suggest_for(open_model(first.model), items, first.loss, keep, 0)
     is_pieced = is_block and not first.model.prefix
     if is_pieced or starting.drawn - params.keys():  # paths and positions would be ambiguous

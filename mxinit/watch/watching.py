@@ -255,16 +255,16 @@ class Watch:
 
     def diagnose(self) -> Diagnosis:
         """Judge the training so far."""
-        trace = (self.traces or [Trace(())])[-1]
+        trace, is_opposed = (self.traces or [Trace(())])[-1], self.is_opposed
         found, skipped, summary = list[Finding](), list[str](), ""
         for strand in self.strands.values():
             run = strand.run
             layer = strand.album.traces[0][0].name if strand.album.traces else "data"
-            is_fed_by_a_net = self.is_opposed or getattr(strand.model, "inputs_need_grad", False)
+            is_fed_by_a_net = is_opposed or getattr(strand.model, "inputs_need_grad", False)
             signs = strand.signs.findings(layer, run.step, not is_fed_by_a_net)
             run.noticed.update((finding.kind, finding) for finding in signs)
             with listening(None):
-                result = self._passes.safely(run.diagnosis, not self.is_opposed)
+                result = self._passes.safely(run.diagnosis, not is_opposed)
             result = result or Diagnosis(
                 tuple(run.noticed.values()), (), trace, run.losses.summary(None)
             )
