@@ -7,8 +7,8 @@ import importlib
 from types import ModuleType
 
 from . import _compat  # noqa: F401  (first: it makes mxnet importable)
-from .compare.comparison import Candidate, Comparison
-from .compare.contest import compare
+from .comparing.comparison import Candidate, Comparison
+from .comparing.contest import compare
 from .diagnosis.diagnose import diagnose
 from .diagnosis.findings import Diagnosis, Finding
 from .diagnosis.recorder import ActivationRecorder
@@ -34,9 +34,9 @@ from .schemes.presets import KerasDefault, PyTorchDefault
 from .schemes.report import Report
 from .schemes.rule import Rule
 from .schemes.scheme import Scheme
-from .suggest.calibrate import calibrate
-from .suggest.suggestion import suggest
-from .watch.watching import watch
+from .suggesting.calibrate import calibrate
+from .suggesting.suggestion import suggest
+from .watching.watch import watch
 
 __version__ = "0.3.0"
 

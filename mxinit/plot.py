@@ -10,7 +10,7 @@ from typing import Any
 import matplotlib.figure
 import numpy as np
 
-from .compare.comparison import Comparison
+from .comparing.comparison import Comparison
 from .errors import MxinitError, choice
 from .recording.trace import LayerStats, Trace
 from .training.trials import Trial

@@ -9,7 +9,18 @@ from tests.helpers import ROOT
 
 # A module may import from its own level and from those after it.
 LEVELS = [
-    *("__main__", "cli", "experiments", "plot", "watch", "compare", "diagnosis", "suggest"),
+    *(
+        "__main__",
+        "cli",
+        "experiments",
+        "plot",
+        "scripts",
+        "isolation",
+        "watching",
+        "comparing",
+        "diagnosis",
+        "suggesting",
+    ),
     *("recording", "training", "schemes", "replica", "model", "graph", "initializers", "mlp"),
     *("sampling", "arrays", "param", "worker", "threads", "progress", "tables", "files", "errors"),
     *("_compat", "__version__"),

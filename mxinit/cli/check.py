@@ -16,8 +16,8 @@ from ..initializers.config import load
 from ..model import open_model
 from ..schemes.initialize import initialize
 from ..schemes.scheme import Scheme
-from ..suggest.fitting import MOST_SAMPLES
-from ..suggest.suggestion import suggest
+from ..suggesting.fitting import MOST_SAMPLES
+from ..suggesting.suggestion import suggest
 from .job import Job, read_job
 from .outputs import check_outputs, write_outputs
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import json
 from argparse import Namespace
 
-from ..compare.contest import compare
+from ..comparing.contest import compare
 from ..diagnosis.diagnose import label_fault
 from ..errors import MxinitError, integer
 from ..initializers.config import load
 from ..model import open_model
-from ..suggest.fitting import MOST_SAMPLES
+from ..suggesting.fitting import MOST_SAMPLES
 from .job import Job, read_job
 from .outputs import check_outputs, write_outputs
 

@@ -15,10 +15,10 @@ from typing import Any
 from ..errors import MxinitError, integer, number
 from ..files import write_text
 from ..initializers.config import load
-from ..watch.racing import ScriptRace, suggestion_for
-from ..watch.script import run_script
-from ..watch.starting import Starting
-from ..watch.watching import Enough, Strand, Watch
+from ..watching.racing import ScriptRace, suggestion_for
+from ..watching.script import run_script
+from ..watching.starting import Starting
+from ..watching.watch import StopTraining, Strand, Watch
 from .outputs import check_outputs, write_outputs
 
 _CERTAIN = 3  # steps in a row whose loss is not finite
@@ -38,7 +38,7 @@ def run(args: Namespace) -> int:
             action(*given)
         except MxinitError as error:  # going on would train another start than the one asked for
             refusals.append(error)
-            raise Enough from None
+            raise StopTraining from None
 
     def on_step(strand: Strand, _: float | None) -> None:
         if strand.broken == _CERTAIN:

@@ -14,7 +14,7 @@ from ..recording.trace import Trace
 from ..replica import Replica, open_ready
 from ..training.feed import Item, one_or_many, read_items
 from ..training.objective import Loss
-from ..training.optimizer import Stepping
+from ..training.optimizer import OptimizerSpec
 from ..training.task import Task
 from ..worker import in_worker
 from .checks.labels import bad_label
@@ -40,11 +40,11 @@ def diagnose(
     """
     one_or_many(data, label, batches)
     target, steps = open_model(model), integer("steps", steps, least=1)
-    stepping = None if optimizer is None else Stepping(target, optimizer)
+    optimizer_spec = None if optimizer is None else OptimizerSpec(target, optimizer)
     items: list[Item] = [(data, label)]
     if batches is not None:
-        items = read_items(target, batches, loss is not None, steps if stepping else 1)
-    result = _diagnose(open_ready(model, items[0][0]), items, loss, stepping, steps)
+        items = read_items(target, batches, loss is not None, steps if optimizer_spec else 1)
+    result = _diagnose(open_ready(model, items[0][0]), items, loss, optimizer_spec, steps)
     stale = _stale_trainer(target, optimizer, result.trace)
     return (
         replace(result, findings=ranked([stale, *result.findings], result.trace))
@@ -55,16 +55,20 @@ def diagnose(
 
 @in_worker
 def _diagnose(
-    model: Model, items: list[Item], loss: Loss | None, stepping: Stepping | None, steps: int
+    model: Model,
+    items: list[Item],
+    loss: Loss | None,
+    optimizer_spec: OptimizerSpec | None,
+    steps: int,
 ) -> Diagnosis:
     with Replica(model) as replica:
-        for name in replica.declared.keys() - stepping.indices if stepping else ():
+        for name in replica.declared.keys() - optimizer_spec.indices if optimizer_spec else ():
             replica.declared[name] = replace(replica.declared[name], trainable=False)
         batches = [replica.batch(*items.pop(0)) for _ in range(len(items))]
         exam = Examination(replica, batches[0], loss)
-        if not stepping or exam.trace.loss is None:
+        if not optimizer_spec or exam.trace.loss is None:
             return without_trials(exam)
-        return with_trials(exam, Task(replica, loss, batches, stepping, steps), steps)
+        return with_trials(exam, Task(replica, loss, batches, optimizer_spec, steps), steps)
 
 
 @in_worker

@@ -14,8 +14,8 @@ from ..recording.record import Recording
 from ..recording.trace import LayerStats, Trace
 from ..replica import Replica
 from ..replica.batch import Batch
+from ..training.loss_probe import LossProbe, Values
 from ..training.objective import Loss, hybridized
-from ..training.tail import Tail, Values
 
 
 class Examination:
@@ -71,12 +71,12 @@ class Ending:
         self.bends = [node for node in graph.flow if node in bends and node not in inner]
         self.bounds = {node: node.curve.bounds for node in self.bends if node.curve}
         self.bounds.update({n: (0, 1) for n in graph.outputs if n.op == "LogisticRegressionOutput"})
-        self.tail = Tail(replica, batch, loss, self.heads)
-        self._tail_from = partial(Tail, replica, batch, loss)
+        self.tail = LossProbe(replica, batch, loss, self.heads)
+        self._tail_from = partial(LossProbe, replica, batch, loss)
         self.layer = seen.names[self.heads[-1]]
 
     @cached_property
-    def free(self) -> Tail:
+    def free(self) -> LossProbe:
         """The loss as a function of the last activations' outputs, as if they could be anything."""
         return self._tail_from(self.bends)
 

@@ -75,7 +75,7 @@ class History:
         )
 
 
-class Album:
+class TraceBuffer:
     """At most `most` traces that span a run. Each also goes to `writer`, for TensorBoard."""
 
     def __init__(self, most: int, writer: Any) -> None:

@@ -16,7 +16,7 @@ from ..replica.reading import is_data_batch
 from ..training.feed import own_batch
 from ..training.objective import Loss
 from .findings import Diagnosis
-from .history import Album, Snapshot
+from .history import Snapshot, TraceBuffer
 from .run import Run, Sample
 
 
@@ -34,7 +34,7 @@ class ActivationRecorder:
     ) -> None:
         open_model(model)  # refuses what is not a model now, and not in the middle of training
         self.model, self.every = model, integer("every", every, least=1)
-        self._album = Album(integer("max_traces", max_traces, least=4), writer)
+        self._album = TraceBuffer(integer("max_traces", max_traces, least=4), writer)
         self._run, self._steps, self._failure = Run(), 0, ""
         self._before: Snapshot | None = None  # at the last trace, until the step after it
         self._waiting: Sample | None = None

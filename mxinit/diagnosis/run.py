@@ -13,7 +13,7 @@ from typing import Any
 from ..model import open_model
 from ..recording.trace import Trace
 from ..replica import Replica
-from ..training.judge import Bar, ConstantOutput
+from ..training.baseline import Baseline, ConstantOutput
 from ..training.objective import Loss, objective
 from ..worker import in_worker
 from . import thresholds as limit
@@ -110,7 +110,7 @@ class Run:
                 ]
                 found = _grave(found)
         elif (
-            standing and Bar.learns(*standing) and not self.losses.has_soared
+            standing and Baseline.learns(*standing) and not self.losses.has_soared
         ):  # it is not blamed for how it looks
             found += [*(f for f in at_first if f.kind not in DOUBTS), *self._idle(first, last)]
             found = [replace(finding, severity=WARNING) for finding in found]
@@ -128,7 +128,7 @@ class Run:
         return Diagnosis(ranked(found, last), tuple(skipped), last, summary)
 
     @in_worker
-    def _standing(self) -> tuple[Bar, float] | None:
+    def _standing(self) -> tuple[Baseline, float] | None:
         """The bar and the loss on the latest batches, each of which was new at its step."""
         recent = [s for s in self.samples if s.step >= 0.55 * self.step] or list(self.samples)[-1:]
         bars, losses, constant = [], [], None
@@ -143,7 +143,7 @@ class Run:
                 bars.append(constant.bar(replica, [batch], sample.loss))
         if not bars:
             return None
-        return Bar(mean(bar.loss for bar in bars), bars[0].room), mean(losses)
+        return Baseline(mean(bar.loss for bar in bars), bars[0].room), mean(losses)
 
     def _causes(self, first: Trace, at_first: list[Finding], last: Trace) -> list[Finding]:
         """Why a run does not learn. A fault of the start has to last, and needs time to tell."""

@@ -12,10 +12,10 @@ from mxnet.ndarray import NDArray
 from ..model import ModuleModel
 from ..recording.record import Recording
 from ..recording.trace import Trace
-from ..suggest.keeping import keeps_everything
-from ..suggest.starter import Starter
-from ..suggest.suggestion import suggestion
-from ..training.judge import Bar
+from ..suggesting.context import InitContext
+from ..suggesting.keeping import keeps_everything
+from ..suggesting.suggestion import suggestion
+from ..training.baseline import Baseline
 from ..training.task import Task
 from ..training.trials import Trial, climb
 from . import thresholds as limit
@@ -88,7 +88,7 @@ class _Trials:
         self._exam, self._task, self._steps = exam, task, steps
         self._layer, self._weights = exam.trace.layers[-1].name, exam.replica.weights
         self._start, self.is_unsure = cache(self._values), task.may_be_by_heart
-        given = self._given = self._trial(_OWN, task.stepping.rate, steps)
+        given = self._given = self._trial(_OWN, task.optimizer_spec.rate, steps)
         self._bar, self._loss = task.standing(given)
         is_module = isinstance(exam.replica.model, ModuleModel)
         self._unit = "" if is_module else f" Rates are for trainer.step({given.state.divisor})."
@@ -106,10 +106,10 @@ class _Trials:
             return self._weights
         exam = self._exam
         with exam.replica.using(dict(self._weights)):
-            starter = Starter(exam.replica, exam.batch, exam.loss, None)
-            if keeps_everything(starter.params, starter.kept):
-                starter = Starter(exam.replica, exam.batch, exam.loss, [])
-            return starter.values(suggestion(starter), 0)
+            context = InitContext(exam.replica, exam.batch, exam.loss, None)
+            if keeps_everything(context.params, context.kept):
+                context = InitContext(exam.replica, exam.batch, exam.loss, [])
+            return context.values(suggestion(context), 0)
 
     def _trial(self, name: str, rate: float, steps: int) -> Trial:
         return self._task.advance(self._task.begin(Trial(name, rate), self._start(name)), steps)
@@ -122,7 +122,7 @@ class _Trials:
 
     def _remedies(self, is_start_in_doubt: bool, is_learning: bool) -> Iterator[Trial]:
         """Copies that follow some advice, the likeliest first. A net that learns needs a reason."""
-        has_rate = self._task.stepping.has_rate
+        has_rate = self._task.optimizer_spec.has_rate
         if is_start_in_doubt:
             yield self._trial(_NEW, self._given.rate, self._steps)
         if has_rate and (self._given.is_wild or not is_learning):
@@ -139,7 +139,7 @@ class _Trials:
         if task.learns(given):  # advice is worth a warning if it doubles the gain
             enough = 2 * self._bar.gain(self._loss)
             remedies = self._remedies(bool(doubts), True) if enough < 1 else ()
-            better = next((t for t in remedies if Bar.gain(*task.standing(t)) > enough), None)
+            better = next((t for t in remedies if Baseline.gain(*task.standing(t)) > enough), None)
             return self._advice(better, doubts, WARNING) if better else []
         if not given.has_exploded:
             with task.replica.using(given.state.weights):

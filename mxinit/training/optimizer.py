@@ -26,7 +26,7 @@ _UNUSED: dict[str, Any] = {
 }
 
 
-class Stepping:
+class OptimizerSpec:
     """`given` is a name with `settings`, an Optimizer or a Trainer. It is never changed.
 
     `rate` is its rate, or the peak of its schedule. `indices` are the parameters that it updates,

@@ -11,7 +11,7 @@ from ..replica import Replica
 from ..replica.batch import Batch
 from ..worker import check_cancelled
 from .objective import Loss, Objective, gradient_of, objective
-from .optimizer import Stepping
+from .optimizer import OptimizerSpec
 from .updates import Updater
 
 
@@ -23,21 +23,21 @@ class Training:
         replica: Replica,
         loss: Loss | None,
         start: dict[str, NDArray],
-        stepping: Stepping,
+        optimizer_spec: OptimizerSpec,
         rate: float,
     ) -> None:
-        self._replica, self._loss, self._stepping = replica, loss, stepping
+        self._replica, self._loss, self._optimizer_spec = replica, loss, optimizer_spec
         self.weights = replica.copies(start)
         self.names = {
             index: name
-            for name, index in stepping.indices.items()
+            for name, index in optimizer_spec.indices.items()
             if name in start and replica.declared[name].trainable and is_float(self.weights[name])
         }
         if not self.names:
             raise MxinitError("the model has no trainable parameter")
-        optimizer = stepping.optimizer(rate)
+        optimizer = optimizer_spec.optimizer(rate)
         self._rescale = optimizer.rescale_grad
-        self._update = Updater(self.weights, self.names, optimizer, stepping.is_elementwise)
+        self._update = Updater(self.weights, self.names, optimizer, optimizer_spec.is_elementwise)
         with replica.using(self.weights):
             self._forward = replica.trainee(own_loss=loss is None)
         self.gradients: dict[str, NDArray] = {}
@@ -54,7 +54,7 @@ class Training:
     def step(self, batch: Batch) -> float:
         """Take one step. Returns the mean loss on `batch` before it."""
         goal = self.objective(batch)
-        divisor = self._stepping.divisor(goal.count, batch.size)
+        divisor = self._optimizer_spec.divisor(goal.count, batch.size)
         self._update.optimizer.rescale_grad = self._rescale / divisor
         self.divisor = self.divisor or divisor
         try:

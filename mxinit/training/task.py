@@ -13,11 +13,11 @@ from mxnet.ndarray import NDArray
 from ..graph.axes import axes_of
 from ..replica import Replica
 from ..replica.batch import Batch
-from .judge import Bar, ConstantOutput, of_one_shape
+from .baseline import Baseline, ConstantOutput, of_one_shape
+from .loss_probe import LossProbe
 from .objective import Loss, hybridized
-from .optimizer import Stepping
+from .optimizer import OptimizerSpec
 from .steps import Training
-from .tail import Tail
 from .trials import Trial, window
 
 _MOST_HELD_OUT, _MOST_JUDGED = 12, 20  # batches
@@ -36,15 +36,15 @@ class Task:
         replica: Replica,
         loss: Loss | None,
         batches: list[Batch],
-        stepping: Stepping,
+        optimizer_spec: OptimizerSpec,
         steps: int,
         seed: int = 0,
         spare: int = 0,
     ) -> None:
-        self.replica, self.loss, self.stepping, self._seed = (
+        self.replica, self.loss, self.optimizer_spec, self._seed = (
             replica,
             hybridized(loss),
-            stepping,
+            optimizer_spec,
             seed,
         )
         self.is_one_batch = len(batches) == 1
@@ -80,14 +80,14 @@ class Task:
         """Whether turning the samples round only turns the outputs round. Nodes do more."""
         turned = batch.take(np.roll(np.arange(batch.size), 1))
         one, other = (
-            Tail(self.replica, x, self.loss, self.replica.graph.exits) for x in (batch, turned)
+            LossProbe(self.replica, x, self.loss, self.replica.graph.exits) for x in (batch, turned)
         )
         pairs = ((np.sort(x, None), np.sort(other.now.get(n, x), None)) for n, x in one.now.items())
         return all(np.allclose(x, y, 1e-3, 1e-3 * np.abs(x).max()) for x, y in pairs)
 
     def begin(self, trial: Trial, start: dict[str, NDArray]) -> Trial:
         """Have `trial` start, or start over, from these values."""
-        trial.state = Training(self.replica, self.loss, start, self.stepping, trial.rate)
+        trial.state = Training(self.replica, self.loss, start, self.optimizer_spec, trial.rate)
         trial.losses, trial.held_out = [], {}
         return trial
 
@@ -107,10 +107,10 @@ class Task:
     def _constant(self) -> ConstantOutput:
         return ConstantOutput(self.replica, self.spare[0], self.loss)
 
-    def standing(self, trial: Trial, on_training: bool = False) -> tuple[Bar, float]:
+    def standing(self, trial: Trial, on_training: bool = False) -> tuple[Baseline, float]:
         """The bar and the trial's loss, on samples that it has not trained on, or `on_training`."""
         if trial.has_exploded:
-            return Bar(0, 1), np.inf
+            return Baseline(0, 1), np.inf
         if self._held_out and not on_training:
             batches, curves = self._held_out, list(trial.held_out.values())
         else:
@@ -125,8 +125,8 @@ class Task:
 
     def fits(self, trial: Trial) -> bool:
         """Whether it has ended below the bar on the samples that it trains on."""
-        return Bar.learns(*self.standing(trial, on_training=True))
+        return Baseline.learns(*self.standing(trial, on_training=True))
 
     def learns(self, trial: Trial) -> bool:
         """Whether it has got below the bar on other samples, and has not been wrecked since."""
-        return Bar.learns(*self.standing(trial)) and (not self._held_out or self.fits(trial))
+        return Baseline.learns(*self.standing(trial)) and (not self._held_out or self.fits(trial))

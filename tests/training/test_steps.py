@@ -5,7 +5,7 @@ from mxinit.arrays import as_numpy
 from mxinit.model import open_model
 from mxinit.replica import Replica
 from mxinit.training.objective import hybridized
-from mxinit.training.optimizer import Stepping
+from mxinit.training.optimizer import OptimizerSpec
 from mxinit.training.steps import Training
 from mxinit.worker import in_worker
 
@@ -31,8 +31,8 @@ def trained(model, data, label, loss, steps, name="sgd", **settings):
     with Replica(open_model(model)) as replica:
         batch = replica.batch(data, label)
         replica.run(batch, own_loss=loss is None)
-        stepping = Stepping(replica.model, name, settings)
-        run = Training(replica, loss, replica.weights, stepping, stepping.rate)
+        optimizer_spec = OptimizerSpec(replica.model, name, settings)
+        run = Training(replica, loss, replica.weights, optimizer_spec, optimizer_spec.rate)
         return [run.step(batch) for _ in range(steps)]
 
 
@@ -67,7 +67,7 @@ def test_sync_batch_norm_runs_on_its_own():
 
 def trial(model, batches, loss, optimizer, settings=None):
     """The curve of `compare` for the model as it is, at the optimizer's own rate."""
-    rate = Stepping(open_model(model), optimizer, settings).rate
+    rate = OptimizerSpec(open_model(model), optimizer, settings).rate
     task = {"loss": loss, "optimizer": optimizer, "optimizer_params": settings, "rates": [rate]}
     inits = {"own": mxinit.Keep()}
     curve = mxinit.compare(model, batches, inits=inits, steps=len(batches), **task).best.curves[
@@ -218,7 +218,7 @@ def test_pooled_weights_are_aligned():
     def addresses():
         with Replica(open_model(net)) as replica:
             replica.run(replica.batch([randn(2, 3)]))
-            run = Training(replica, CE, replica.weights, Stepping(replica.model, "sgd"), 0.1)
+            run = Training(replica, CE, replica.weights, OptimizerSpec(replica.model, "sgd"), 0.1)
             return [as_numpy(array).ctypes.data for array in run.weights.values()]
 
     net = ready(mxinit.MLP([5, 3], 7), randn(2, 3))

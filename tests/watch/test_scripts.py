@@ -8,7 +8,7 @@ from pathlib import Path
 
 import mxinit
 from mxinit.cli import main
-from mxinit.watch.racing import Process
+from mxinit.watching.racing import Process
 
 import mxnet as mx
 import pytest

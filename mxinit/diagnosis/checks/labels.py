@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ...arrays import arrays_in, as_numpy
-from ...training.tail import Tail, Values
+from ...training.loss_probe import LossProbe, Values
 from .. import thresholds as limit
 from ..examination import Ending, Examination
 from ..findings import ERROR, WARNING, Finding
@@ -165,7 +165,7 @@ def limited_output(exam: Examination) -> Finding | None:
     return found if reached > bar else None
 
 
-def _is_clipped(free: Tail) -> bool:
+def _is_clipped(free: LossProbe) -> bool:
     """Whether the loss wants most outputs that are zero to be lower still, as with logits."""
     slopes = free.slope(free.now)[1]
     at_zero = np.concatenate([slopes[node][values == 0] for node, values in free.now.items()])

@@ -16,7 +16,7 @@ from ...recording.record import Recording
 from ...recording.statistics import order_along
 from ...replica import Replica
 from ...replica.batch import Batch
-from ...training.optimizer import Stepping
+from ...training.optimizer import OptimizerSpec
 from ...training.steps import Training
 from .. import thresholds as limit
 from ..examination import Examination
@@ -76,8 +76,8 @@ def no_gradient(exam: Examination) -> Finding | None:
 
 def _woken(exam: Examination) -> set[str]:
     replica, loss = exam.replica, exam.loss if exam.trace.loss is not None else _projection
-    stepping = Stepping(replica.model, mx.optimizer.Adam(epsilon=1e-30))
-    training = Training(replica, loss, replica.weights, stepping, limit.WAKING_RATE)
+    optimizer_spec = OptimizerSpec(replica.model, mx.optimizer.Adam(epsilon=1e-30))
+    training = Training(replica, loss, replica.weights, optimizer_spec, limit.WAKING_RATE)
     woken: set[str] = set()
     for step in range(1, limit.MOST_WAKING_STEPS + 1):
         training.step(exam.batch)

@@ -1,4 +1,4 @@
-"""Set the scales of a draft from one batch, by running it on the replica."""
+"""Set the scales of a builder from one batch, by running it on the replica."""
 
 from __future__ import annotations
 
@@ -21,10 +21,10 @@ from ..param import input_glob
 from ..recording.features import Features
 from ..recording.outputs import project
 from ..schemes.rule import Rule
+from ..training.loss_probe import LossProbe
 from ..training.objective import backward, gradient_of, has_loss_layers
-from ..training.tail import Tail
+from .builder import SEE_THROUGH, ZERO, SchemeBuilder
 from .choices import rounded
-from .draft import SEE_THROUGH, ZERO, Draft
 from .rescaling import Reached, rescale, scale_of, size_read
 
 _TOLERATED_DRIFT = 4  # in a layer's RMS, before it gets a gain of its own
@@ -35,47 +35,47 @@ _FAR_PRIOR = 4  # an author's bias is replaced if it adds this many times the le
 OUTPUT_SHARE = 0.5
 
 
-def restart(draft: Draft) -> None:
-    """Give the replica the draft's weights."""
-    draft.starter.replica.restart(draft.starter.values(draft.scheme(), 0))
+def restart(builder: SchemeBuilder) -> None:
+    """Give the replica the builder's weights."""
+    builder.context.replica.restart(builder.context.values(builder.scheme(), 0))
 
 
-def wake_zeros(draft: Draft) -> None:
+def wake_zeros(builder: SchemeBuilder) -> None:
     """A parameter that starts at zero has to get a gradient, which a ReLU after it would block."""
-    starter, fallbacks, draft.fallbacks = draft.starter, draft.fallbacks, {}
+    context, fallbacks, builder.fallbacks = builder.context, builder.fallbacks, {}
     if fallbacks:
-        restart(draft)
-        if backward(*project(starter.replica.run(starter.batch, own_loss=False).result)):
+        restart(builder)
+        if backward(*project(context.replica.run(context.batch, own_loss=False).result)):
             for name, fallback in fallbacks.items():
-                slope = gradient_of(starter.replica.weights[name])
+                slope = gradient_of(context.replica.weights[name])
                 if slope is None or not as_numpy(slope).any():
-                    draft.choices[name] = fallback
+                    builder.choices[name] = fallback
 
 
-def standardize_features(draft: Draft) -> None:
+def standardize_features(builder: SchemeBuilder) -> None:
     """Centre and scale a first dense layer's input, if its features have units of their own."""
-    starter, later = draft.starter, draft.graph.behind_a_layer
+    context, later = builder.context, builder.graph.behind_a_layer
 
     def visit(node: Node, inputs: list[NDArray], run: Operator) -> list[NDArray]:
         name = node.weight or ""
-        is_ours = name in draft.choices and name not in draft.settled and not node.product
-        if is_ours and node.kind == "dense" and node not in later and len(draft.calls[name]) == 1:
-            features = Features(inputs[0], draft.params[name].block_shape()[2])
+        is_ours = name in builder.choices and name not in builder.settled and not node.product
+        if is_ours and node.kind == "dense" and node not in later and len(builder.calls[name]) == 1:
+            features = Features(inputs[0], builder.params[name].block_shape()[2])
             if not features.are_alike or features.are_off_centre:
-                bias = None if node.bias in draft.settled else node.bias
+                bias = None if node.bias in builder.settled else node.bias
                 mean, scale = features.standardization(centred=bool(bias))
                 why = "each feature is scaled, as if the data were standardized"
-                draft.choose(name, Standardized(draft.choices[name].init, mean, scale), why)
+                builder.choose(name, Standardized(builder.choices[name].init, mean, scale), why)
                 if bias:
-                    draft.choose(bias, Standardized(ZERO, mean), "it centres each feature")
+                    builder.choose(bias, Standardized(ZERO, mean), "it centres each feature")
         return run(inputs)
 
-    starter.replica.run(starter.batch, visit, starter.loss is None)
+    context.replica.run(context.batch, visit, context.loss is None)
 
 
-def scale_to_data(draft: Draft) -> None:
+def scale_to_data(builder: SchemeBuilder) -> None:
     """Scale each first layer to the data, and any other whose output is far from what was meant."""
-    starter, later = draft.starter, draft.graph.behind_a_layer
+    context, later = builder.context, builder.graph.behind_a_layer
 
     def decide(reached: Reached) -> dict[str, float]:
         node, name = reached.node, scale_of(reached.node)
@@ -88,12 +88,12 @@ def scale_to_data(draft: Draft) -> None:
                 reached, size=math.sqrt(np.mean(np.square(sizes))), output=np.array(math.inf)
             )
         if node.is_recurrent and node not in later and not node.reads_state:
-            return _first_recurrent(draft, reached)
-        if name not in draft.choices or name in draft.settled or node.kind == "embedding":
+            return _first_recurrent(builder, reached)
+        if name not in builder.choices or name in builder.settled or node.kind == "embedding":
             return {}
-        if name in draft.small and node in later:
+        if name in builder.small and node in later:
             return {}
-        return (_later_layer if node in later else _first_layer)(draft, reached, name)
+        return (_later_layer if node in later else _first_layer)(builder, reached, name)
 
     def measure(node: Node, inputs: list[NDArray], run: Operator) -> list[NDArray]:
         if node.weight:
@@ -101,109 +101,111 @@ def scale_to_data(draft: Draft) -> None:
         return run(inputs)
 
     read: dict[str | None, list[float]] = defaultdict(list)
-    restart(draft)
+    restart(builder)
     if (
-        max(Counter(node.weight for node in draft.graph.flow if node.weight).values(), default=0)
+        max(Counter(node.weight for node in builder.graph.flow if node.weight).values(), default=0)
         > 1
     ):
-        starter.replica.run(starter.batch, measure, starter.loss is None)
-    rescale(starter.replica, starter.batch, decide, starter.loss is None)
+        context.replica.run(context.batch, measure, context.loss is None)
+    rescale(context.replica, context.batch, decide, context.loss is None)
 
 
-def _first_recurrent(draft: Draft, reached: Reached) -> dict[str, float]:
+def _first_recurrent(builder: SchemeBuilder, reached: Reached) -> dict[str, float]:
     name, size = reached.node.weight or "", reached.size
-    layer = draft.params[name].layer
-    if not size or abs(math.log(size)) < math.log(1.1) or name in draft.settled or not layer:
+    layer = builder.params[name].layer
+    if not size or abs(math.log(size)) < math.log(1.1) or name in builder.settled or not layer:
         return {}
     why = f"{name}: scaled to the data, whose RMS is {size:.3g}"
     rule = Rule(Orthogonal(rounded(1 / size)), index=layer.index, name=input_glob(name), why=why)
-    draft.extra_rules.insert(0, rule)
+    builder.extra_rules.insert(0, rule)
     return {name: 1 / size}
 
 
-def _first_layer(draft: Draft, reached: Reached, name: str) -> dict[str, float]:
+def _first_layer(builder: SchemeBuilder, reached: Reached, name: str) -> dict[str, float]:
     node, size = reached.node, reached.size
-    if isinstance(draft.choices[name].init, Standardized) or not size:
+    if isinstance(builder.choices[name].init, Standardized) or not size:
         return {}
-    factor = _unit_response(draft, reached, name) / (1 if draft.graph.feeds_norm(node) else size)
+    factor = _unit_response(builder, reached, name) / (
+        1 if builder.graph.feeds_norm(node) else size
+    )
     if abs(math.log(factor)) < math.log(1.1):
         return {}
-    draft.scale(name, factor, f"scaled to the data, whose RMS is {size:.3g}")
+    builder.scale(name, factor, f"scaled to the data, whose RMS is {size:.3g}")
     return {name: factor}
 
 
-def _unit_response(draft: Draft, reached: Reached, name: str) -> float:
+def _unit_response(builder: SchemeBuilder, reached: Reached, name: str) -> float:
     """The factor that undoes whatever a product does to its weight, such as scaling it."""
     product = reached.node.product
     if not product or product.is_plain:
         return 1
-    arguments = arguments_of(draft.choices[name].init)
+    arguments = arguments_of(builder.choices[name].init)
     meant = gain_value(arguments.get("gain", arguments.get("value", 1)))
     operand = as_numpy(reached.inputs[product.operand])
     found = root_mean_square(operand[operand != 0]) * math.sqrt(product.fans[0])
     return meant / found if 0 < found < math.inf and not 0.8 < meant / found < 1.25 else 1
 
 
-def _later_layer(draft: Draft, reached: Reached, name: str) -> dict[str, float]:
-    factor = _unit_response(draft, reached, name)
+def _later_layer(builder: SchemeBuilder, reached: Reached, name: str) -> dict[str, float]:
+    factor = _unit_response(builder, reached, name)
     if factor != 1:
-        draft.scale(name, rounded(factor, 1), "rescaled for what the layer does to its weight")
+        builder.scale(name, rounded(factor, 1), "rescaled for what the layer does to its weight")
         factor = rounded(factor, 1)
-    drift = root_mean_square(reached.output) * factor / draft.sizes.get(name, 1)
+    drift = root_mean_square(reached.output) * factor / builder.sizes.get(name, 1)
     if (
         not drift < math.inf
-        or draft.graph.feeds_norm(reached.node)
-        or _is_quiet(draft, reached.node)
+        or builder.graph.feeds_norm(reached.node)
+        or _is_quiet(builder, reached.node)
     ):
         return {name: factor} if factor != 1 else {}
-    path, before = draft.params[name].path, reached.node.sources[0].behind(*SEE_THROUGH)
+    path, before = builder.params[name].path, reached.node.sources[0].behind(*SEE_THROUGH)
     is_off = not 1 / _TOLERATED_DRIFT < drift < _TOLERATED_DRIFT
-    draft.unexplained += [path] * (is_off and before.kind in ("other", "custom"))
+    builder.unexplained += [path] * (is_off and before.kind in ("other", "custom"))
     if not drift > 1 / _MOST_CORRECTION:
-        draft.notes.setdefault(
+        builder.notes.setdefault(
             "signal", f"The signal is lost before {path}, and no gain would restore it."
         )
-    elif is_off and len(draft.unexplained) > _MOST_UNEXPLAINED:
-        draft.notes.setdefault(
+    elif is_off and len(builder.unexplained) > _MOST_UNEXPLAINED:
+        builder.notes.setdefault(
             "signal",
             f"What comes before {path} is not understood, and keeps changing the scale.",
         )
     elif is_off:
         correction = 2.0 ** -round(math.log2(drift))
-        draft.scale(name, correction, "corrected for the scale of its input on this batch")
+        builder.scale(name, correction, "corrected for the scale of its input on this batch")
         factor *= correction
     return {name: factor} if factor != 1 else {}
 
 
-def _is_quiet(draft: Draft, node: Node) -> bool:
+def _is_quiet(builder: SchemeBuilder, node: Node) -> bool:
     """Whether the layer reads something that was made small on purpose."""
     source = node.sources[0]
     while len(source.sources) == 1 and not source.weight and source.kind != "norm":
         source = source.sources[0]
     names = {param.name for param in source.params_at(1)}
-    return any(name in draft.settled and name not in draft.starter.kept for name in names) and (
-        source not in {n for path in draft.graph.main_paths for n in path}
+    return any(name in builder.settled and name not in builder.context.kept for name in names) and (
+        source not in {n for path in builder.graph.main_paths for n in path}
     )
 
 
-def last_layers(draft: Draft) -> list[Node]:
+def last_layers(builder: SchemeBuilder) -> list[Node]:
     """The layers whose outputs the loss reads, if there is a loss."""
-    starter, graph = draft.starter, draft.graph
-    if not (starter.loss or has_loss_layers(starter.replica) or starter.is_own_loss):
+    context, graph = builder.context, builder.graph
+    if not (context.loss or has_loss_layers(context.replica) or context.is_own_loss):
         return []
     branches = {branch.behind("identity", "scale") for branch in graph.branches.values()}
-    heads = [n for n in graph.heads if n.weight in draft.calls and n.kind != "embedding"]
+    heads = [n for n in graph.heads if n.weight in builder.calls and n.kind != "embedding"]
     return [node for node in heads if node not in branches and not graph.feeds_norm(node)]
 
 
-def scale_to_task(draft: Draft) -> None:
+def scale_to_task(builder: SchemeBuilder) -> None:
     """Start the output at the best constant, with a spread that suits the targets."""
-    starter, heads = draft.starter, last_layers(draft)
+    context, heads = builder.context, last_layers(builder)
     if not heads:
         return
-    restart(draft)
-    tail = Tail(starter.replica, starter.batch, starter.loss, heads)
-    if not tail.now:  # under the draft, the model takes another way
+    restart(builder)
+    tail = LossProbe(context.replica, context.batch, context.loss, heads)
+    if not tail.now:  # under the builder, the model takes another way
         return
     constants, least = tail.best_constant()
     if not math.isfinite(least):
@@ -213,12 +215,12 @@ def scale_to_task(draft: Draft) -> None:
         step = step if lowest < least - abs(least) / 10 else None
         spread = (root_mean_square(step[node]) if step else 1) or 1
         prior = np.zeros(1)
-        if node.bias and node.bias in draft.settled:
-            prior = as_numpy(starter.replica.weights[node.bias]).mean(keepdims=True)
+        if node.bias and node.bias in builder.settled:
+            prior = as_numpy(context.replica.weights[node.bias]).mean(keepdims=True)
             own = tail.loss(tail.spread_out({**constants, node.weight or "": prior}))
-            if own > least + _FAR_PRIOR * abs(least) and node.bias not in starter.kept:
-                draft.settled.discard(node.bias)  # the author's bias is the fault
-                draft.choose(node.bias, ZERO, "its own initializer is far from the labels")
+            if own > least + _FAR_PRIOR * abs(least) and node.bias not in context.kept:
+                builder.settled.discard(node.bias)  # the author's bias is the fault
+                builder.choose(node.bias, ZERO, "its own initializer is far from the labels")
         now, level = tail.now[node] - prior, tail.spread_out(constants)
         factor = spread / (root_mean_square(now) or spread)
         # Behind an exponential, say, that spread would cost far more than a squared loss makes it.
@@ -226,34 +228,34 @@ def scale_to_task(draft: Draft) -> None:
         for _ in range(6 if most > least else 0):
             if tail.loss({**level, node: level[node] + OUTPUT_SHARE * factor * now}) > most:
                 factor /= 2
-        _scale_head(draft, node, factor, bool(step))
-        _set_bias(draft, node, constants[node.weight or ""], spread)
+        _scale_head(builder, node, factor, bool(step))
+        _set_bias(builder, node, constants[node.weight or ""], spread)
 
 
-def _scale_head(draft: Draft, node: Node, factor: float, has_targets: bool) -> None:
-    name, is_tied = scale_of(node), len({n.kind for n in draft.calls[node.weight or ""]}) > 1
-    if name and name not in draft.settled and not is_tied:
-        factor = min(factor, 1 / OUTPUT_SHARE) if name in draft.small else factor
+def _scale_head(builder: SchemeBuilder, node: Node, factor: float, has_targets: bool) -> None:
+    name, is_tied = scale_of(node), len({n.kind for n in builder.calls[node.weight or ""]}) > 1
+    if name and name not in builder.settled and not is_tied:
+        factor = min(factor, 1 / OUTPUT_SHARE) if name in builder.small else factor
         why = "scaled to the targets" if has_targets else "the output starts close to its bias"
-        draft.scale(name, OUTPUT_SHARE * factor, why)
+        builder.scale(name, OUTPUT_SHARE * factor, why)
 
 
-def _set_bias(draft: Draft, node: Node, constant: np.ndarray, spread: float) -> None:
-    bias = _bias_after(draft, node)
-    if not bias or bias in draft.settled or np.abs(constant).max() < spread / 50:
+def _set_bias(builder: SchemeBuilder, node: Node, constant: np.ndarray, spread: float) -> None:
+    bias = _bias_after(builder, node)
+    if not bias or bias in builder.settled or np.abs(constant).max() < spread / 50:
         return
     values = np.round(constant, 2 - math.floor(math.log10(spread)))
-    why, earlier = "the constant output with the least loss", draft.choices.get(bias)
+    why, earlier = "the constant output with the least loss", builder.choices.get(bias)
     if earlier and isinstance(earlier.init, Standardized):  # a linear model
-        draft.choose(bias, Standardized(Constant(values.squeeze()), earlier.init.mean), why)
-    elif len(values) in (1, math.prod(draft.params[bias].sizes)):
-        shape = draft.params[bias].sizes if len(values) > 1 else ()
-        draft.choose(bias, Constant(values.reshape(shape)), why)
+        builder.choose(bias, Standardized(Constant(values.squeeze()), earlier.init.mean), why)
+    elif len(values) in (1, math.prod(builder.params[bias].sizes)):
+        shape = builder.params[bias].sizes if len(values) > 1 else ()
+        builder.choose(bias, Constant(values.reshape(shape)), why)
 
 
-def _bias_after(draft: Draft, layer: Node) -> str | None:
+def _bias_after(builder: SchemeBuilder, layer: Node) -> str | None:
     """A layer's bias, which may be added by an operator of its own."""
-    after = draft.graph.after(layer, "identity", "reshape")
+    after = builder.graph.after(layer, "identity", "reshape")
     if layer.bias or not (after and after.kind == "custom" and "add" in after.op):
         return layer.bias
     added = (source.behind("identity", "reshape") for source in after.inputs)

@@ -32,7 +32,7 @@ from .objective import Loss, backward, gradient_of, objective
 Values = dict[Node, np.ndarray]
 
 
-class Tail:
+class LossProbe:
     """The part of a replica from `starts` to the loss. `now` has their present outputs.
 
     Any noise in it is the same each time, so that only a change to those outputs shows.

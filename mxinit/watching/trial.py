@@ -22,12 +22,12 @@ from ..errors import MxinitError
 from ..initializers.config import load
 from ..model import open_model
 from ..replica import describe
-from ..suggest.fitting import MOST_SAMPLES
-from ..suggest.suggestion import suggest_for
+from ..suggesting.fitting import MOST_SAMPLES
+from ..suggesting.suggestion import suggest_for
 from .sandbox import Sandbox
 from .script import run_script
 from .starting import Starting, by_name
-from .watching import Enough, Strand, Watch
+from .watch import StopTraining, Strand, Watch
 
 _MOST_BATCHES = 256
 
@@ -48,7 +48,7 @@ def main(job: dict[str, Any]) -> None:
             first = samples[0].data if samples else [[0]]
             size = len((arrays_in(getattr(first[0], "data", first)) or [[0]])[0])
             if (len(samples) + 1) * size > MOST_SAMPLES or strand.steps > _MOST_BATCHES:
-                raise Enough
+                raise StopTraining
         if strand.steps == 3:
             starting.require_matches()
         if strand.steps == 3 and watching.is_opposed:

@@ -18,11 +18,11 @@ from ..replica.batch import Batch
 from ..schemes.bound import BoundScheme
 from ..schemes.rule import Rule
 from ..schemes.scheme import Scheme
-from ..suggest.choices import Choice, rules_for, scaled
-from ..suggest.keeping import keep_rules, keeps_everything
-from ..suggest.rescaling import Reached, rescale, scale_of, unit_variance
-from ..suggest.starter import Starter
-from ..suggest.suggestion import suggestion
+from ..suggesting.choices import Choice, rules_for, scaled
+from ..suggesting.context import InitContext
+from ..suggesting.keeping import keep_rules, keeps_everything
+from ..suggesting.rescaling import Reached, rescale, scale_of, unit_variance
+from ..suggesting.suggestion import suggestion
 
 SUGGESTED, AS_IT_IS = "suggest", "as it is"
 
@@ -42,15 +42,18 @@ def given_inits(inits: Any) -> dict[str, mx.init.Initializer] | None:
 
 
 def candidates(
-    starter: Starter, inits: dict[str, mx.init.Initializer] | None, spare: list[Batch], seed: int
+    context: InitContext,
+    inits: dict[str, mx.init.Initializer] | None,
+    spare: list[Batch],
+    seed: int,
 ) -> dict[str, Callable[[], mx.init.Initializer]]:
     """For each name, the means to make its config, which keeps what has to be kept."""
-    rules = keep_rules(starter.params, starter.kept)
+    rules = keep_rules(context.params, context.kept)
 
     def keeping(init: mx.init.Initializer) -> mx.init.Initializer:
         return Scheme(rules, init) if rules else init
 
-    has_values = all(name in starter.held for name in starter.replica.weights)
+    has_values = all(name in context.held for name in context.replica.weights)
     own = (
         {AS_IT_IS: partial(Scheme, default=Keep())}
         if has_values and not own_start(inits or {})
@@ -58,20 +61,20 @@ def candidates(
     )
     if inits:
         return {**{name: partial(keeping, init) for name, init in inits.items()}, **own}
-    if own and keeps_everything(starter.params, starter.kept):
+    if own and keeps_everything(context.params, context.kept):
         return {**own}
     # The fan-based ones cannot fill a vector, such as a class token, that has no role.
     vectors = {
         name: Choice(Normal(0.02), "")
-        for name, p in starter.params.items()
+        for name, p in context.params.items()
         if p.role == "weight" and len(p.shape or ()) < 2 and not (p.own_init or p.parts)
     }
-    rules += rules_for(starter.params, {n: c for n, c in vectors.items() if n not in starter.kept})
+    rules += rules_for(context.params, {n: c for n, c in vectors.items() if n not in context.kept})
     found: dict[str, Callable[[], mx.init.Initializer]] = {
-        SUGGESTED: partial(suggestion, starter, spare, seed),
+        SUGGESTED: partial(suggestion, context, spare, seed),
         "Xavier": partial(keeping, Xavier()),
         "Kaiming": partial(keeping, Kaiming()),
-        "LSUV": partial(_lsuv, starter, rules, seed),
+        "LSUV": partial(_lsuv, context, rules, seed),
     }
     return {**found, **own}
 
@@ -83,13 +86,13 @@ def own_start(inits: Mapping[str, Any]) -> str | None:
     )
 
 
-def _lsuv(starter: Starter, rules: list[Rule], seed: int) -> Scheme:
+def _lsuv(context: InitContext, rules: list[Rule], seed: int) -> Scheme:
     """Orthogonal weights, each with the gain that gives its layer's output a std of 1."""
-    params = starter.params
+    params = context.params
     layers = {
-        n.weight for n in starter.graph.flow if n.weight == scale_of(n) and not n.is_recurrent
+        n.weight for n in context.graph.flow if n.weight == scale_of(n) and not n.is_recurrent
     }
-    names = [name for name in params if name in layers and name not in starter.kept]
+    names = [name for name in params if name in layers and name not in context.kept]
     names = [name for name in names if len(params[name].sizes) > 1]
 
     def scheme(gains: dict[str, float]) -> Scheme:
@@ -99,10 +102,10 @@ def _lsuv(starter: Starter, rules: list[Rule], seed: int) -> Scheme:
     def decide(reached: Reached) -> dict[str, float]:
         return (
             unit_variance(reached, params)[1]
-            if reached.node.weight in layers - set(starter.kept)
+            if reached.node.weight in layers - set(context.kept)
             else {}
         )
 
-    starter.replica.restart(starter.values(scheme({}), seed))
-    done = rescale(starter.replica, starter.batch, decide, starter.loss is None)
+    context.replica.restart(context.values(scheme({}), seed))
+    done = rescale(context.replica, context.batch, decide, context.loss is None)
     return scheme({name: layer.factors.get(name, 1) for name, layer in done.items()})

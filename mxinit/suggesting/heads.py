@@ -9,8 +9,8 @@ import numpy as np
 from ..arrays import root_mean_square as rms
 from ..graph.nodes import Node
 from ..replica.batch import Batch
-from ..training.tail import Tail
-from .draft import Draft
+from ..training.loss_probe import LossProbe
+from .builder import SchemeBuilder
 from .walking import Walk, table_of
 from .whitening import principal
 
@@ -21,10 +21,10 @@ _RIDGE = 0.01  # of the mean variance
 _SHARE = 0.45
 
 
-def fit_head(draft: Draft, walk: Walk, head: Node, key: bytes) -> None:
+def fit_head(builder: SchemeBuilder, walk: Walk, head: Node, key: bytes) -> None:
     """One Newton step from the constant output, as long as samples that are held out allow."""
-    starter, param = draft.starter, draft.param(head)
-    weight = draft.values(param.name)
+    context, param = builder.context, builder.param(head)
+    weight = builder.values(param.name)
     (block,) = param.blocks(weight)
     units, width = len(block), block[0].size
     batches, tables = [], []
@@ -36,7 +36,7 @@ def fit_head(draft: Draft, walk: Walk, head: Node, key: bytes) -> None:
     if len(tables) < 2:
         return
     cut = len(tables) - max(len(tables) // 4, 1)
-    tail = Tail(starter.replica, batches[0], starter.loss, [head])
+    tail = LossProbe(context.replica, batches[0], context.loss, [head])
     axis = 1 if head.kind == "conv" else -1
     moved = np.moveaxis(tail.now[head], axis, -1).shape
 
@@ -51,8 +51,8 @@ def fit_head(draft: Draft, walk: Walk, head: Node, key: bytes) -> None:
         pairs = zip(tables[cut:], batches[cut:])
         return float(np.mean([tail.loss_on(b, outputs(x @ matrix + offset)) for x, b in pairs]))
 
-    has_bias = bool(head.bias) and head.bias not in {*starter.kept, *draft.own}
-    offset = draft.values(head.bias) if head.bias else np.zeros(units)
+    has_bias = bool(head.bias) and head.bias not in {*context.kept, *builder.own}
+    offset = builder.values(head.bias) if head.bias else np.zeros(units)
     level, spread = np.tile(offset, (len(tables[0]), 1)), float(tail.now[head].std()) or 1
     slope = slopes(level, batches[:cut])
     # Each unit's own curvature, or a rare class would hardly move.
@@ -76,6 +76,6 @@ def fit_head(draft: Draft, walk: Walk, head: Node, key: bytes) -> None:
         step *= _SHARE * length
         block[...] = step.T.reshape(block.shape)
         why = "fitted to the labels: the regression of the loss's gradient on its input"
-        draft.fit(param.name, weight, why)
+        builder.fit(param.name, weight, why)
         if head.bias and has_bias:
-            draft.fit(head.bias, offset + length * shift - mean @ step, why)
+            builder.fit(head.bias, offset + length * shift - mean @ step, why)

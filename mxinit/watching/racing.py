@@ -18,16 +18,16 @@ from typing import Any
 
 import mxnet as mx
 
-from ..compare.candidates import AS_IT_IS, SUGGESTED
-from ..compare.comparison import Comparison
-from ..compare.race import Race
+from ..comparing.candidates import AS_IT_IS, SUGGESTED
+from ..comparing.comparison import Comparison
+from ..comparing.race import Race
 from ..errors import MxinitError
 from ..initializers.config import loads
 from ..initializers.constant import Keep
 from ..initializers.variance import Kaiming, Xavier
 from ..progress import progress
 from ..schemes.scheme import Scheme
-from ..training.judge import Bar
+from ..training.baseline import Baseline
 from ..training.trials import Trial
 
 _ALIVE = 3  # processes
@@ -55,7 +55,7 @@ class Process:
         self._log = folder / "errors.log"
         with open(self._log, "wb") as log:
             self._process = subprocess.Popen(
-                [sys.executable, "-B", "-m", "mxinit.watch.trial", json.dumps(job)],
+                [sys.executable, "-B", "-m", "mxinit.watching.trial", json.dumps(job)],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=log,
@@ -139,7 +139,7 @@ class ScriptRace:
         rows = race.rows(self._inits, self._errors, winner)
         rows = [replace(row, rate=None, rate_factor=row.rate, unseen_loss=None) for row in rows]
         first = min(trial.losses[0] for trial in race.trials.values() if trial.name == AS_IT_IS)
-        learns = bool(winner and Bar(first, abs(first) or 1).learns(winner.score()))
+        learns = bool(winner and Baseline(first, abs(first) or 1).learns(winner.score()))
         return Comparison(tuple(rows), learns, race.used, tuple(race.notes(rows)))
 
     def _stop_all(self) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 import mxnet as mx
 
 from .passes import patched
-from .watching import Enough, Watch
+from .watch import StopTraining, Watch
 
 INTERRUPTED = 130
 
@@ -35,7 +35,7 @@ def run_script(words: Sequence[str], watching: Watch, rate_factor: float = 1) ->
                 patches.enter_context(patched(optimizer, "_get_lrs", scaled))
             with watching:
                 runpy.run_path(words[0], run_name="__main__")
-    except Enough:
+    except StopTraining:
         pass
     except SystemExit as stop:
         if not isinstance(stop.code, int) and stop.code is not None:

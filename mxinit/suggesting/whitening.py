@@ -11,7 +11,7 @@ import numpy as np
 from ..arrays import root_mean_square as rms
 from ..graph.nodes import Node
 from ..sampling import Distribution, orthogonal, subkey
-from .draft import Draft
+from .builder import SchemeBuilder
 from .walking import Walk, table_of
 
 _MOST_VALUES = 1 << 24  # in a layer's table
@@ -21,9 +21,9 @@ _ROWS = 4096  # that a narrow layer is fitted to
 _MOST_MISFIT = 2  # the factor by which the output's variance may differ on other samples
 
 
-def whiten(draft: Draft, walk: Walk, layer: Node, key: bytes) -> None:
+def whiten(builder: SchemeBuilder, walk: Walk, layer: Node, key: bytes) -> None:
     """Fit a layer's weight and bias, if that holds on samples that it was not fitted to."""
-    param, old = draft.param(layer), draft.values(layer.weight or "")
+    param, old = builder.param(layer), builder.values(layer.weight or "")
     blocks = param.blocks(old, per_gate=False)
     if layer.kind == "deconv":  # each input position is spread over the kernel, by one matrix
         blocks = np.moveaxis(blocks, 2, -1)
@@ -38,12 +38,12 @@ def whiten(draft: Draft, walk: Walk, layer: Node, key: bytes) -> None:
     fitted, other = (
         np.concatenate(part).reshape(-1, groups, width) for part in (tables[:cut], tables[cut:])
     )
-    after = draft.activation_after(layer)
+    after = builder.activation_after(layer)
     is_rectified = bool(after and after.curve.distortion() > 0.15)
     # With h and -h before a ReLU, nothing of h is lost.
     is_paired = is_rectified and groups == 1 and units % 2 == 0 and layer.kind != "deconv"
-    bias = layer.bias if layer.bias not in draft.settled and layer.kind != "deconv" else None
-    is_normalized, offsets = draft.graph.feeds_norm(layer), np.zeros((groups, units))
+    bias = layer.bias if layer.bias not in builder.settled and layer.kind != "deconv" else None
+    is_normalized, offsets = builder.graph.feeds_norm(layer), np.zeros((groups, units))
     for group, formula in enumerate(matrices):
         rows = fitted[:, group]
         mean = rows.mean(axis=0, dtype=float).astype(rows.dtype) * bool(bias or is_normalized)
@@ -60,9 +60,9 @@ def whiten(draft: Draft, walk: Walk, layer: Node, key: bytes) -> None:
         matrices[group], offsets[group] = new, -new @ mean
     blocks[...] = matrices.reshape(blocks.shape)
     why = "fitted to the data: its units read the leading directions of its input, whitened"
-    draft.fit(param.name, old, why)
+    builder.fit(param.name, old, why)
     if bias:
-        draft.fit(bias, offsets.reshape(-1), why)
+        builder.fit(bias, offsets.reshape(-1), why)
 
 
 def _tables(walk: Walk, layer: Node, width: int) -> list[np.ndarray]:

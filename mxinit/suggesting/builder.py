@@ -18,18 +18,18 @@ from ..param import Param
 from ..schemes.rule import Rule
 from ..schemes.scheme import Scheme
 from .choices import Choice, rules_for, scaled
+from .context import InitContext
 from .keeping import keep_rules
-from .starter import Starter
 
 #: What a signal passes without losing its kind.
 SEE_THROUGH = ("identity", "norm", "pool", "reshape")
 
 
-class Draft:
+class SchemeBuilder:
     """`choices` has the initializer of each parameter that gets a rule."""
 
-    def __init__(self, starter: Starter) -> None:
-        self.starter, self.graph, self.params = starter, starter.graph, starter.params
+    def __init__(self, context: InitContext) -> None:
+        self.context, self.graph, self.params = context, context.graph, context.params
         self.choices: dict[str, Choice] = {}
         self.extra_rules: list[Rule] = []  # that follow the choices
         self.notes: dict[str, str] = {}  # by subject
@@ -40,7 +40,7 @@ class Draft:
         #: The RMS that a layer's output is meant to have, where that is not about 1.
         self.sizes: dict[str, float] = {}
         #: The parameters whose scale is deliberate, and is not to be fitted to the data.
-        self.settled: set[str] = set(starter.kept)
+        self.settled: set[str] = set(context.kept)
         #: For a parameter that starts at zero, what it gets instead if that blocks its gradient.
         self.fallbacks: dict[str, Choice] = {}
         #: The weights that start small, as their outputs are multiplied with each other.
@@ -62,16 +62,16 @@ class Draft:
         """Give a parameter an initializer, unless it is kept."""
         product = self.calls[name][0].product if name in self.calls else None
         for part in (name, *(product.parts if product else ())):
-            if part not in self.starter.kept and self.params[part].role != "constant":
+            if part not in self.context.kept and self.params[part].role != "constant":
                 self.choices[part] = Choice(init, why)
 
     def values(self, name: str) -> np.ndarray:
         """A copy of what a parameter holds in the replica."""
-        return self.starter.replica.weights[name].asnumpy()
+        return self.context.replica.weights[name].asnumpy()
 
     def fit(self, name: str, values: np.ndarray, why: str) -> None:
         """Give a parameter these values, also in the replica."""
-        init, replica = Fitted.of(values), self.starter.replica
+        init, replica = Fitted.of(values), self.context.replica
         self.choose(name, init, why)
         self.stored += values.size // (1 + init.pairs)
         replica.weights.update(replica.copies({name: to_mxnet(values)}))
@@ -100,15 +100,15 @@ class Draft:
         return [param for param in weights if param.name not in known]
 
     def scheme(self) -> Scheme:
-        """The draft as it stands. The default resets biases and norm layers, and fills the rest."""
-        rules = keep_rules(self.params, self.starter.kept)
+        """The builder as it stands. The default resets biases and norm layers, and fills the rest."""
+        rules = keep_rules(self.params, self.context.kept)
         ordered = {name: self.choices[name] for name in self.params if name in self.choices}
         rules += rules_for(self.params, ordered) + self.extra_rules
         free = any(not param.layer and not param.own_init for param in self.unknown())
         default: Any = Normal(0.02) if free else Kaiming()
         if self.seed is not None:
             left = (
-                p for p in self.params.values() if p.own_init and p.name not in self.starter.kept
+                p for p in self.params.values() if p.own_init and p.name not in self.context.kept
             )
             own = {p.name: as_initializer(p.own_init) for p in left if p.role != "constant"}
             random = (name for name in own.keys() - ordered if getattr(own[name], "random", False))

@@ -19,7 +19,7 @@ from ..replica.reading import is_data_batch
 _MOST_BATCHES, _MOST_FEATURES = 64, 256
 
 
-class Signs:
+class LoopChecks:
     """Gathers a few numbers from each sample of a run."""
 
     def __init__(self) -> None:

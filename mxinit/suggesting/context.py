@@ -15,7 +15,7 @@ from ..training.objective import Loss, returns_its_loss
 from .keeping import kept_parameters
 
 
-class Starter:
+class InitContext:
     """`replica` has to improvise. Its graph is captured here, once."""
 
     def __init__(self, replica: Replica, batch: Batch, loss: Loss | None, keep: Any) -> None:

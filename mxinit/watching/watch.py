@@ -17,14 +17,14 @@ from mxnet.ndarray import NDArray
 from ..arrays import arrays_in
 from ..diagnosis.checks import OF_THE_TRACE
 from ..diagnosis.findings import WARNING, Diagnosis, Finding, ranked
-from ..diagnosis.history import Album, Snapshot
+from ..diagnosis.history import Snapshot, TraceBuffer
 from ..diagnosis.run import Run, Sample
 from ..errors import integer
 from ..model import GluonModel
 from ..recording.trace import Trace
 from ..replica.interception import listening
+from .loop_checks import LoopChecks, added_gradients, non_finite
 from .passes import Pass, Passes, mean_of
-from .signs import Signs, added_gradients, non_finite
 
 _GROWTH = 1.15  # of the number of passes, from one sample to the next
 _MOST_PENDING = 32  # backward passes without an update; then the loop is taken to make its own
@@ -40,7 +40,7 @@ def watch(every: int | None = None, writer: Any = None) -> Watch:
     return Watch(every, writer)
 
 
-class Enough(BaseException):
+class StopTraining(BaseException):
     """Unwinds a script that has taken its steps. Its own `except Exception` lets this through."""
 
 
@@ -48,7 +48,7 @@ class Strand:
     """The steps on one set of parameters, and on any that follow after the same backward pass."""
 
     def __init__(self, writer: Any) -> None:
-        self.run, self.signs, self.album = Run(), Signs(), Album(_MOST_TRACES, writer)
+        self.run, self.signs, self.album = Run(), LoopChecks(), TraceBuffer(_MOST_TRACES, writer)
         self.steps = self.passes = self.turns = self.broken = 0
         self.updated: set[Any] = set()  # the Gluon parameters
         self.model: Any = None
@@ -83,7 +83,7 @@ class Watch:
     def __init__(self, every: int | None = None, writer: Any = None, prepare: Any = None) -> None:
         self.every = None if every is None else integer("every", every, least=1)
         self._writer, self._passes = writer, Passes(self, prepare)
-        Album(_MOST_TRACES, writer)  # refuses a bad writer now
+        TraceBuffer(_MOST_TRACES, writer)  # refuses a bad writer now
         #: Of the time, for recording the layers.
         self.share_for_looks, self.most_steps = 0.015, math.inf
         self.strands: dict[Any, Strand] = {}  # by what they update, the latest last
@@ -121,7 +121,7 @@ class Watch:
         """Keep the pass until an update says whose it is."""
         self._measure_update()
         if self.most_steps < math.inf and self._steps() >= self.most_steps:
-            raise Enough
+            raise StopTraining
         is_due, self._count = self.wants_sample(), self._count + 1
         if is_due:
             self._next = self._since + max(int(_GROWTH * (self._count - self._since)), 1)

@@ -10,16 +10,16 @@ from ..model import Model, open_model
 from ..replica import Replica
 from ..replica.batch import Batch
 from ..schemes.scheme import Scheme
+from ..training.baseline import of_one_shape
 from ..training.feed import Item, one_or_many, read_items
-from ..training.judge import of_one_shape
 from ..training.objective import Loss
 from ..worker import in_worker
 from . import recipes, scales
+from .builder import SchemeBuilder
 from .chains import long_chains
-from .draft import Draft
+from .context import InitContext
 from .fitting import MOST_SAMPLES, fit_to_batches
 from .keeping import ALL_KEPT, keeps_everything
-from .starter import Starter
 
 _LEAST_ALIKE = 0.9  # the share of the batches that a fit needs to be of one shape
 _STEPS = (
@@ -68,31 +68,31 @@ def suggest_for(model: Model, items: list[Item], loss: Loss | None, keep: Any, s
     with Replica(model, improvise=True) as replica:
         batches = [replica.batch(*items.pop(0)) for _ in range(len(items))]
         first = batches[of_one_shape(batches)[0]]
-        return suggestion(Starter(replica, first, loss, keep), batches, seed)
+        return suggestion(InitContext(replica, first, loss, keep), batches, seed)
 
 
-def suggestion(starter: Starter, batches: Sequence[Batch] = (), seed: int = 0) -> Scheme:
+def suggestion(context: InitContext, batches: Sequence[Batch] = (), seed: int = 0) -> Scheme:
     """The scheme for a replica, fitted to those `batches` that have the shape of its own."""
-    draft = Draft(starter)
+    builder = SchemeBuilder(context)
     for step in _STEPS:
-        step(draft)
-    usable = [batch for batch in batches if batch.form == starter.batch.form]
-    if len(usable) < _LEAST_ALIKE * sum(batch.size == starter.batch.size for batch in batches):
+        step(builder)
+    usable = [batch for batch in batches if batch.form == context.batch.form]
+    if len(usable) < _LEAST_ALIKE * sum(batch.size == context.batch.size for batch in batches):
         usable = []  # a fit to one bucket can be far off on the others
-    usable = usable[: max(MOST_SAMPLES // starter.batch.size, 2)]
+    usable = usable[: max(MOST_SAMPLES // context.batch.size, 2)]
     for batch in usable:
         batch.require_finite()
     if len(usable) > 1:
-        fit_to_batches(draft, usable, seed)
-    own = [draft.params[name] for name in draft.own if name not in draft.choices]
+        fit_to_batches(builder, usable, seed)
+    own = [builder.params[name] for name in builder.own if name not in builder.choices]
     remarks = {
         "These keep their own initializer, which looks deliberate": own,
-        "Not understood, so left to their own initializer or the default": draft.unknown(),
+        "Not understood, so left to their own initializer or the default": builder.unknown(),
     }
     for remark, params in remarks.items():
         if params:
             more = f" and {len(params) - 8} more" * (len(params) > 8)
-            draft.notes[remark] = f"{remark}: {', '.join(p.path for p in params[:8])}{more}"
-    if keeps_everything(starter.params, starter.kept):
-        draft.notes["kept"] = ALL_KEPT
-    return draft.scheme()
+            builder.notes[remark] = f"{remark}: {', '.join(p.path for p in params[:8])}{more}"
+    if keeps_everything(context.params, context.kept):
+        builder.notes["kept"] = ALL_KEPT
+    return builder.scheme()

@@ -1,4 +1,4 @@
-"""What each part of a graph should start from. Each recipe amends the draft of those before it."""
+"""What each part of a graph should start from. Each recipe amends the builder of those before it."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ from ..initializers.orthogonal import Orthogonal
 from ..initializers.variance import Kaiming
 from ..param import ROLE_VALUES, Param
 from ..schemes.rule import Rule
+from .builder import ZERO, SchemeBuilder
 from .choices import Choice, rounded, scaled
-from .draft import ZERO, Draft
 from .rescaling import scale_of
 from .scales import OUTPUT_SHARE
 
@@ -29,17 +29,23 @@ _SMALL, _EXPONENTIAL = 0.1, 1000  # a gain; what a function reaches on the grid 
 _LARGEST_HIDDEN_BIAS = 2  # beyond it, the activation that follows hardly sees the signal
 
 
-def own_initializers(draft: Draft) -> None:
+def own_initializers(builder: SchemeBuilder) -> None:
     """Keep a pattern or a value that the author chose, such as a prior, unless it stops the signal.
 
     A random initializer says only how large the weights are, which the other recipes know better.
     """
-    main = {node for path in draft.graph.main_paths for node in path}.difference(draft.graph.heads)
+    main = {node for path in builder.graph.main_paths for node in path}.difference(
+        builder.graph.heads
+    )
     on_main_path = {s.name for n in main for s in upstream(n.inputs, n.sources) if s.is_param}
-    heads = {node.weight for node in draft.graph.heads}
-    for name, param in draft.params.items():
+    heads = {node.weight for node in builder.graph.heads}
+    for name, param in builder.params.items():
         usual = {"zeros": 0, "ones": 1}.get(str(param.own_init), np.nan)
-        if param.own_init is None or usual == ROLE_VALUES.get(param.role) or name in draft.settled:
+        if (
+            param.own_init is None
+            or usual == ROLE_VALUES.get(param.role)
+            or name in builder.settled
+        ):
             continue
         if param.role == "constant" or param.parts or not param.trainable:
             continue
@@ -48,16 +54,16 @@ def own_initializers(draft: Draft) -> None:
             continue  # it stays unless it turns out to be a table
         if param.layer and _is_a_fault(own, param, name in on_main_path, name in heads):
             if reset is not None:
-                draft.choose(name, Constant(reset), "its own initializer would stop the signal")
+                builder.choose(name, Constant(reset), "its own initializer would stop the signal")
         elif param.role != "weight" or not _is_random(own):
-            draft.settled.add(name)
-            draft.own.append(name)
+            builder.settled.add(name)
+            builder.own.append(name)
             if own == ZERO:
                 why = "from its own zeros it would never get a gradient"
-                draft.fallbacks[name] = Choice(Kaiming() if reset is None else Constant(1), why)
-    for head in draft.graph.heads:  # a prior holds only behind the weights that were meant for it
-        if head.bias in draft.settled and head.weight and draft.param(head).own_init:
-            draft.settled.add(head.weight)
+                builder.fallbacks[name] = Choice(Kaiming() if reset is None else Constant(1), why)
+    for head in builder.graph.heads:  # a prior holds only behind the weights that were meant for it
+        if head.bias in builder.settled and head.weight and builder.param(head).own_init:
+            builder.settled.add(head.weight)
 
 
 def _is_random(init: mx.init.Initializer) -> bool:
@@ -75,60 +81,64 @@ def _is_a_fault(own: mx.init.Initializer, param: Param, on_main_path: bool, is_h
     return on_main_path and param.role in ("bias", "beta") and abs(value) > _LARGEST_HIDDEN_BIAS
 
 
-def gains(draft: Draft) -> None:
+def gains(builder: SchemeBuilder) -> None:
     """Give each layer the gain that makes up for the activation before it."""
-    for name, (layer, *_) in draft.calls.items():
-        if layer.kind == "embedding" or name in draft.settled:
+    for name, (layer, *_) in builder.calls.items():
+        if layer.kind == "embedding" or name in builder.settled:
             continue
-        activation = draft.activation_before(layer)
+        activation = builder.activation_before(layer)
         gain, why = 1.0, "it reads a signal of about unit scale"
         if activation:
             gain = activation.curve.gain()
             why = f"its gain makes up for the {activation.activation}"
-        after = draft.activation_after(layer)
+        after = builder.activation_after(layer)
         if after and after.curve.values.max() > _EXPONENTIAL:
             gain, why = _SMALL * gain, "it feeds an exponential, so it starts small"
-            draft.small.add(name)
-        if draft.graph.feeds_norm(layer):
+            builder.small.add(name)
+        if builder.graph.feeds_norm(layer):
             gain, why = _NORMALIZED_GAIN, "a norm layer follows, and smaller weights learn faster"
         init = Kaiming(gain="relu" if abs(gain - 2**0.5) < 1e-3 else rounded(gain))
-        draft.choose(name, init if len(draft.params[name].sizes) > 1 else Normal(1), why)
+        builder.choose(name, init if len(builder.params[name].sizes) > 1 else Normal(1), why)
         if layer.product and layer.product.scale not in (name, None):
-            draft.choose(layer.product.scale, Constant(rounded(gain)), why)
+            builder.choose(layer.product.scale, Constant(rounded(gain)), why)
 
 
-def embeddings(draft: Draft) -> None:
+def embeddings(builder: SchemeBuilder) -> None:
     """Give an embedding, and all that is added to it, the same scale where they meet."""
-    layers = [calls[0] for calls in draft.calls.values() if calls[0].kind == "embedding"]
+    layers = [calls[0] for calls in builder.calls.values() if calls[0].kind == "embedding"]
     sizes: dict[Node, float] = {}  # of a sum, if one of its terms is not free to be 1
     for layer in layers:
         name = layer.weight or ""
-        if name in draft.starter.kept:
-            sigma = standard_deviation(draft.starter.held[name])
+        if name in builder.context.kept:
+            sigma = standard_deviation(builder.context.held[name])
         elif any(
-            call in draft.graph.heads or call.kind != "embedding" for call in draft.calls[name]
+            call in builder.graph.heads or call.kind != "embedding" for call in builder.calls[name]
         ):
-            sigma = OUTPUT_SHARE * draft.params[name].sizes[1] ** -0.5
-            draft.choose(name, Normal(rounded(sigma)), "it is a last layer too, so it starts small")
+            sigma = OUTPUT_SHARE * builder.params[name].sizes[1] ** -0.5
+            builder.choose(
+                name, Normal(rounded(sigma)), "it is a last layer too, so it starts small"
+            )
         else:
             continue
-        sizes[_sum_of(draft, layer)] = sigma * _factor_after(draft, layer) or 1
+        sizes[_sum_of(builder, layer)] = sigma * _factor_after(builder, layer) or 1
     why = "the same scale as the rest of the embedding"
     for layer in layers:
-        if layer.weight and layer.weight not in {*draft.choices, *draft.settled}:
-            sigma = sizes.get(_sum_of(draft, layer), 1) / _factor_after(draft, layer)
-            draft.choose(layer.weight, Normal(rounded(sigma)), "unit scale" if sigma == 1 else why)
-    for node in draft.graph.flow:
-        for table in _tables_added_by(draft, node) if KINDS.get(node.op) == "add" else ():
-            draft.tables.append(table)
-            draft.choose(table, Normal(rounded(sizes.get(_sum_of(draft, node), 1))), why)
+        if layer.weight and layer.weight not in {*builder.choices, *builder.settled}:
+            sigma = sizes.get(_sum_of(builder, layer), 1) / _factor_after(builder, layer)
+            builder.choose(
+                layer.weight, Normal(rounded(sigma)), "unit scale" if sigma == 1 else why
+            )
+    for node in builder.graph.flow:
+        for table in _tables_added_by(builder, node) if KINDS.get(node.op) == "add" else ():
+            builder.tables.append(table)
+            builder.choose(table, Normal(rounded(sizes.get(_sum_of(builder, node), 1))), why)
 
 
-def _sum_of(draft: Draft, node: Node) -> Node:
+def _sum_of(builder: SchemeBuilder, node: Node) -> Node:
     """The last node of the sum that `node` is a term of."""
     while True:
-        users = [user for user in draft.graph.users[node] if "_like" not in user.op]
-        joins = len(users) == 1 and users[0] not in draft.graph.branches
+        users = [user for user in builder.graph.users[node] if "_like" not in user.op]
+        joins = len(users) == 1 and users[0] not in builder.graph.branches
         if not joins or users[0].kind not in (
             "add",
             "custom",
@@ -141,31 +151,31 @@ def _sum_of(draft: Draft, node: Node) -> Node:
         node = users[0]
 
 
-def _tables_added_by(draft: Draft, add: Node) -> list[str]:
+def _tables_added_by(builder: SchemeBuilder, add: Node) -> list[str]:
     made = upstream(add.inputs, add.sources)
     if any(KINDS.get(n.op) in ("dense", "conv", "deconv") or "dot" in n.op for n in made):
         return []  # a layer that reads a constant, such as a cell's first state
     found = (node for node in made if node.is_param)
-    tables = (draft.params[n.name] for n in found if sum(size > 1 for size in n.shape) > 1)
-    taken = {*draft.calls, *draft.settled}
+    tables = (builder.params[n.name] for n in found if sum(size > 1 for size in n.shape) > 1)
+    taken = {*builder.calls, *builder.settled}
     return [p.name for p in tables if p.role == "weight" and p.trainable and p.name not in taken]
 
 
-def _factor_after(draft: Draft, node: Node) -> float:
+def _factor_after(builder: SchemeBuilder, node: Node) -> float:
     """What the graph multiplies the output of `node` by, such as the root of the width."""
-    factor, user = 1.0, draft.graph.after(node, "identity", "reshape")
+    factor, user = 1.0, builder.graph.after(node, "identity", "reshape")
     while user and user.kind == "scale":
         factor *= abs(user.number("scalar", 1) or 1) ** (-1 if "div" in user.op else 1)
-        user = draft.graph.after(user, "identity", "reshape")
+        user = builder.graph.after(user, "identity", "reshape")
     return factor
 
 
-def multiplied_outputs(draft: Draft) -> None:
+def multiplied_outputs(builder: SchemeBuilder) -> None:
     """Where two towers' outputs are multiplied, the size of each sets the step of the other.
 
     So what they read starts with vectors of unit length, and not with values of unit size.
     """
-    graph = draft.graph
+    graph = builder.graph
     towers = {n: {n} for n in graph.heads}
     for node in graph.flow:
         sides = [towers[source] for source in node.sources if source in towers]
@@ -178,55 +188,59 @@ def multiplied_outputs(draft: Draft) -> None:
             and not sides[0] & sides[1]
             and not any(s.curve and s.curve.is_gate for s in node.sources)
         ):
-            for layer in (x for x in upstream(towers[node]) if x.weight in draft.choices):
-                draft.small.add(layer.weight or "")
+            for layer in (x for x in upstream(towers[node]) if x.weight in builder.choices):
+                builder.small.add(layer.weight or "")
                 if layer.kind == "embedding":
                     why = "its tower's output is multiplied with another, so it starts small"
-                    draft.choose(layer.weight or "", Normal(rounded(layer.shape[-1] ** -0.5)), why)
+                    builder.choose(
+                        layer.weight or "", Normal(rounded(layer.shape[-1] ** -0.5)), why
+                    )
 
 
-def recurrent_layers(draft: Draft) -> None:
+def recurrent_layers(builder: SchemeBuilder) -> None:
     """Orthogonal gates keep the state's length, and an open forget gate keeps its memory."""
-    recurrent = [p for p in draft.params.values() if p.layer and p.layer.kind == "rnn"]
-    if any(param.name not in draft.starter.kept for param in recurrent):
+    recurrent = [p for p in builder.params.values() if p.layer and p.layer.kind == "rnn"]
+    if any(param.name not in builder.context.kept for param in recurrent):
         why = "recurrent layers: orthogonal gates keep the length of the state"
-        draft.extra_rules.append(Rule(Orthogonal(), layer="rnn", why=why))
-    if not any(p.name in draft.settled for p in recurrent if p.role == "bias") and any(
+        builder.extra_rules.append(Rule(Orthogonal(), layer="rnn", why=why))
+    if not any(p.name in builder.settled for p in recurrent if p.role == "bias") and any(
         param.gates == 4 for param in recurrent
     ):
         why = "an LSTM starts out remembering"
-        draft.extra_rules.append(Rule(LSTMBias(), layer="rnn", role="bias", why=why))
+        builder.extra_rules.append(Rule(LSTMBias(), layer="rnn", role="bias", why=why))
 
 
-def residual_branches(draft: Draft) -> None:
+def residual_branches(builder: SchemeBuilder) -> None:
     """The n branches of a net add up, so each starts at 1 / n of the usual scale."""
-    count = len(draft.graph.branches)
-    for branch in draft.graph.branches.values():
+    count = len(builder.graph.branches)
+    for branch in builder.graph.branches.values():
         end = branch
         while end.kind in ("identity", "scale", "reshape", "activation") and len(end.sources) == 1:
             end = end.sources[0]
         name = _gamma_of(end) if end.kind == "norm" else scale_of(end)
-        if not name or name in draft.settled or not draft.params[name].trainable:
+        if not name or name in builder.settled or not builder.params[name].trainable:
             continue
-        if draft.graph.only_user(end) is None or not (end.kind == "norm" or name in draft.choices):
+        if builder.graph.only_user(end) is None or not (
+            end.kind == "norm" or name in builder.choices
+        ):
             continue
-        usual = draft.choices[name].init if name in draft.choices else Constant(1)
+        usual = builder.choices[name].init if name in builder.choices else Constant(1)
         why = f"it ends one of {count} residual branches, which start small"
-        draft.choose(name, scaled(usual, 1 / count), why)
-        draft.settled.add(name)
+        builder.choose(name, scaled(usual, 1 / count), why)
+        builder.settled.add(name)
         if 1 / count < _NEGLIGIBLE:
-            draft.fallbacks[name] = draft.choices[name]
-            draft.choose(
+            builder.fallbacks[name] = builder.choices[name]
+            builder.choose(
                 name, ZERO, f"it ends one of {count} residual branches, which start at zero"
             )
             # The steps of the branches add up too. Their size is set by the layer before the last
             # (Zhang et al. 2019).
-            inner = draft.activation_before(end) if end.weight else None
+            inner = builder.activation_before(end) if end.weight else None
             layer = (inner or end).sources[0].behind("identity")
-            if inner and layer.weight in draft.choices and layer.weight not in draft.settled:
+            if inner and layer.weight in builder.choices and layer.weight not in builder.settled:
                 factor = 1 / math.sqrt(count * _NEGLIGIBLE)
-                draft.scale(layer.weight, factor, "smaller, as the branches' steps add up")
-                draft.settled.add(layer.weight)
+                builder.scale(layer.weight, factor, "smaller, as the branches' steps add up")
+                builder.settled.add(layer.weight)
 
 
 def _gamma_of(norm: Node) -> str | None:
