@@ -8,7 +8,9 @@ tear a job apart: the job stops at its next `check_cancelled`, or else it finish
 from __future__ import annotations
 
 import concurrent.futures
+import logging
 import os
+import random
 import threading
 from collections.abc import Callable
 from functools import cache, wraps
@@ -43,7 +45,7 @@ def in_worker(function: Function) -> Function:
                 check_cancelled()
                 # Overflow is something that we measure, not something to warn of.
                 with mx.name.NameManager(), mx.AttrScope(), np.errstate(all="ignore"):
-                    return function(*args, **kwargs)
+                    return _with_generators_restored(function, *args, **kwargs)
 
         try:
             future = _workers().submit(job)
@@ -58,6 +60,21 @@ def in_worker(function: Function) -> Function:
     return cast(Function, call)
 
 
+def _with_generators_restored(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """NumPy's and Python's generators are shared by all threads, and a `forward` may use them."""
+    numpy_state, python_state = np.random.get_state(), random.getstate()
+    try:
+        return function(*args, **kwargs)
+    finally:
+        np.random.set_state(numpy_state)
+        random.setstate(python_state)
+
+
+def _is_users_record(record: logging.LogRecord) -> bool:
+    """The copy of a schedule, for one, would log each change of its learning rate."""
+    return not hasattr(_job, "cancelled")
+
+
 def check_cancelled() -> None:
     """Stop the present job if its caller was interrupted."""
     if _job.cancelled.is_set():
@@ -69,5 +86,6 @@ def _workers() -> concurrent.futures.Executor:
     return concurrent.futures.ThreadPoolExecutor(32, "mxinit-replica")
 
 
+logging.getLogger().addFilter(_is_users_record)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_workers.cache_clear)  # the threads stay in the parent

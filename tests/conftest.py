@@ -1,4 +1,5 @@
 import os
+import sys
 
 import mxinit  # noqa: F401  (before mxnet, for Python 3.12)
 
@@ -11,8 +12,17 @@ os.environ["MXNET_SUBGRAPH_VERBOSE"] = "0"
 
 @pytest.fixture(autouse=True)
 def seeded():
-    mx.random.seed(0)
-    np.random.seed(0)
+    seed = int(os.environ.get("TEST_SEED", 0))  # another one shows a test that rests on luck
+    mx.random.seed(seed)
+    np.random.seed(seed)
+
+
+@pytest.fixture(autouse=True)
+def main_module_restored(monkeypatch):
+    """A script that `mxinit run` has run stays the main module."""
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
+    monkeypatch.setattr(sys, "argv", list(sys.argv))
+    monkeypatch.setattr(sys, "path", list(sys.path))
 
 
 @pytest.fixture

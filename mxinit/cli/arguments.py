@@ -5,9 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 import re
-import signal
 import sys
-import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -18,6 +16,7 @@ from .check import check
 from .compare_saved import compare_starts
 from .losses import LOSSES
 from .scripts import compare_script, run
+from .signals import Ended
 
 OK, FAILING, BAD_INPUT, INTERRUPTED, CLOSED_PIPE = 0, 1, 2, 130, 141
 
@@ -77,6 +76,9 @@ def _add_check(commands: Any) -> None:
 
 
 def _add_script(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--allow-network", action="store_true", help="let trials use the network")
+    add("--no-isolation", action="store_true", help="let trials change your files")
     parser.add_argument("script", metavar="SCRIPT.py", help="your training script")
     parser.add_argument("arguments", nargs=argparse.REMAINDER, metavar="ARGS", help="its arguments")
 
@@ -90,6 +92,7 @@ def _add_run(commands: Any) -> None:
     parser.set_defaults(run=run)
     add = parser.add_argument
     add("--init", metavar="CONFIG", help="a config to start from, or the word suggest")
+    add("--out", type=Path, metavar="FILE", help="save that config")
     add("--rate-factor", type=float, default=1, metavar="F", help="multiplies every rate")
     add("--steps", type=int, metavar="N", help="stop after so many updates")
     add("--json", type=Path, metavar="FILE", help="write the verdict")
@@ -153,8 +156,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit code."""
     words = sys.argv[1:] if argv is None else list(argv)
     args = _parser(any(word.endswith(".py") for word in words)).parse_args(words)
-    if threading.current_thread() is threading.main_thread() and args.command == "compare":
-        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that no trial is left
     try:
         code = args.run(args)
         sys.stdout.flush()
@@ -167,5 +168,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         message = str(error) if expected else f"{type(error).__name__}: {cause(error)}"
         print("mxinit:", *message.splitlines(), file=sys.stderr)
         return BAD_INPUT
+    except Ended as ending:
+        return ending.exit_code
     except KeyboardInterrupt:
         return INTERRUPTED

@@ -3,66 +3,113 @@
 from __future__ import annotations
 
 import json
+import logging
 import math
 import shlex
 import sys
 from argparse import Namespace
-from contextlib import ExitStack
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from ..errors import MxinitError, integer, number
+from ..errors import MxinitError, integer, located, number
 from ..files import write_text
 from ..initializers.config import load
-from ..watching.racing import ScriptRace, suggestion_for
-from ..watching.script import run_script
-from ..watching.starting import Starting
-from ..watching.watch import StopTraining, Strand, Watch
+from ..scripts.process import Isolation
+from ..scripts.race import ScriptRace
+from ..scripts.session import Session
+from ..scripts.trials import Script
+from ..watching.steps import Step
+from ..watching.watch import Watch
 from .outputs import check_outputs, write_outputs
+from .signals import ended_by_signals
 
 _CERTAIN = 3  # steps in a row whose loss is not finite
 
 
 def run(args: Namespace) -> int:
     """Run the script, and then give the verdict on standard error. Returns the exit code."""
-    words, factor = _words(args), number("--rate-factor", args.rate_factor, least=0)
-    steps = None if args.steps is None else integer("--steps", args.steps, least=1)
+    words = _words(args)
+    factor = number("--rate-factor", args.rate_factor, least=0)
+    most_steps = math.inf if args.steps is None else integer("--steps", args.steps, least=1)
+    if args.out and not args.init:
+        raise MxinitError("--out saves the config of --init, and there is none")
     check_outputs(args.plot, args.json, args.script, [args.init])
+    check_outputs(None, args.out, args.script, [args.init, args.json, args.plot])
     plot, report = (path and path.absolute() for path in (args.plot, args.json))  # it may chdir
-    init = args.init and (suggestion_for(words) if args.init == "suggest" else load(args.init))
-    starting, refusals = Starting(init), []
+    say = _printer()
+    init = _initializer(args, say)
 
-    def or_stop(action: Any, *given: Any) -> None:
-        try:
-            action(*given)
-        except MxinitError as error:  # going on would train another start than the one asked for
-            refusals.append(error)
-            raise StopTraining from None
-
-    def on_step(strand: Strand, _: float | None) -> None:
-        if strand.broken == _CERTAIN:
-            print(f"mxinit: error: {strand.run.noticed['non_finite'].message}", file=sys.stderr)
-        if strand.steps == _CERTAIN:  # by now all of its nets have run
-            or_stop(starting.require_matches)
+    def warn_of_nan(step: Step) -> None:
+        if step.run.non_finite_steps == _CERTAIN:
+            say(f"error: {step.run.run.noticed['non_finite'].message}")
 
     with ExitStack() as files:
-        writer = args.tensorboard and files.enter_context(_writer(args.tensorboard))
-        watching = Watch(writer=writer, prepare=partial(or_stop, starting) if init else None)
-        watching.on_step, watching.most_steps = on_step, steps or math.inf
+        writer = args.tensorboard and files.enter_context(_writer(args.tensorboard.absolute()))
+        watch = Watch(writer=writer)
         if plot or writer:  # a curve needs points, also in a short run
-            watching.share_for_looks = 0.5
-        code = run_script(words, watching, factor)
-        if refusals:
-            raise refusals[0]
-        result = watching.diagnose()
-    sys.stdout.flush()
-    print(f"\nmxinit: {args.script}\n{result}", file=sys.stderr)
-    if report:
-        write_text(report, json.dumps(result.to_dict()))
-    if plot and watching.traces:
-        write_outputs(plot, lambda figures: figures.training(watching), None, None)
+            watch.schedule.share_for_traces = 0.5
+        session = Session(watch, init, factor)
+        session.most_steps = most_steps
+        session.after_step = warn_of_nan
+        session.say = lambda line: say(f"--init: {line}")
+        code = session.run(words)
+        files.enter_context(_without_logging())
+        result = watch.diagnose()
+        say(f"{args.script}\n{result}")
+        if report:
+            write_text(report, json.dumps(result.to_dict()))
+        if plot and watch.traces:
+            write_outputs(plot, lambda figures: figures.training(watch), None, None)
+        elif plot:
+            say(f"{args.plot} was not written, as no layer was recorded")
     return code or int(not result.ok)
+
+
+def _initializer(args: Namespace, say: Callable[[str], None]) -> Any:
+    """What `--init` names. It is saved if `--out` asks for that."""
+    if args.init != "suggest":
+        init = args.init and load(args.init)
+    else:
+        script = _script(args)
+        with ended_by_signals(), located("--init suggest ran the script as a trial"):
+            init = script.suggestion()
+        for note in script.notes():
+            say(note)
+        if not args.out:
+            say("--init: to keep this config for the script itself, add --out init.json")
+    if args.out:
+        write_text(args.out, init.dumps())
+        say(f"--init: wrote {args.out}. In the script, that is mxinit.load({str(args.out)!r})")
+    return init
+
+
+def _printer() -> Callable[[str], None]:
+    """Prints to standard error as it is now: the script may send its own to a log."""
+    stream = sys.stderr
+
+    def say(text: str) -> None:
+        with suppress(ValueError):  # the script has closed it
+            sys.stdout.flush()
+        print(f"mxinit: {text}", file=stream, flush=True)
+
+    return say
+
+
+@contextmanager
+def _without_logging() -> Iterator[None]:
+    """The handlers are the script's, and matplotlib would fill them."""
+    before = logging.root.manager.disable
+    logging.disable()
+    try:
+        yield
+    finally:
+        logging.disable(before)
+
+
+def _script(args: Namespace) -> Script:
+    return Script(_words(args), Isolation.choose(args.allow_network, args.no_isolation))
 
 
 def _writer(folder: Path) -> Any:
@@ -77,7 +124,8 @@ def compare_script(args: Namespace) -> int:
     """Print the comparison and write its files. Returns the exit code."""
     words, inits = _words(args), {str(path): load(path) for path in args.init}
     check_outputs(args.plot, args.out, args.script, args.init)
-    result = ScriptRace(words, inits).run(integer("--steps", args.steps, least=40))
+    with ended_by_signals():
+        result = ScriptRace(_script(args), inits).run(integer("--steps", args.steps, least=40))
     config = args.out if result.learns else None
     write_outputs(args.plot, lambda plot: plot.comparison(result), config, result.best.init)
     line = [

@@ -7,6 +7,7 @@ from dataclasses import replace
 from statistics import mean, median
 from typing import Any
 
+import mxnet as mx
 import numpy as np
 
 from ..arrays import root_mean_square
@@ -104,7 +105,7 @@ class TraceBuffer:
                 write_updates(self._writer, self.traces[-1])
 
 
-class Snapshot:
+class UpdateMeter:
     """Some values of each parameter before a step, to measure that step by."""
 
     def __init__(self, model: Any) -> None:
@@ -112,12 +113,19 @@ class Snapshot:
         self._before = self._values()
 
     def _values(self) -> dict[str, np.ndarray]:
+        mx.nd.waitall()  # a running MKLDNN deconvolution has its weight transposed in place
         arrays = ((name, x.asnumpy().reshape(-1)) for name, x in self._model.held().items())
         return {
             name: x[:: len(x) // (1 << 14) * 2 + 1].copy()
             for name, x in arrays
             if x.dtype.kind == "f"
         }
+
+    def has_changed(self) -> bool:
+        """Whether a parameter has changed since then. Running statistics do in any pass."""
+        now, params = self._values(), self._model.declared()
+        trainable = (name for name in self._before if params[name].trainable)
+        return not all(np.array_equal(now[n], self._before[n], equal_nan=True) for n in trainable)
 
     def updates(self) -> dict[str, float]:
         """The RMS of each parameter's change since then, over its own."""

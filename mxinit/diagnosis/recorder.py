@@ -16,8 +16,9 @@ from ..replica.reading import is_data_batch
 from ..training.feed import own_batch
 from ..training.objective import Loss
 from .findings import Diagnosis
-from .history import Snapshot, TraceBuffer
-from .run import Run, Sample
+from .history import TraceBuffer, UpdateMeter
+from .run import Run
+from .sample import Sample
 
 
 class ActivationRecorder:
@@ -36,7 +37,7 @@ class ActivationRecorder:
         self.model, self.every = model, integer("every", every, least=1)
         self._album = TraceBuffer(integer("max_traces", max_traces, least=4), writer)
         self._run, self._steps, self._failure = Run(), 0, ""
-        self._before: Snapshot | None = None  # at the last trace, until the step after it
+        self._before: UpdateMeter | None = None  # at the last trace, until the step after it
         self._waiting: Sample | None = None
         self._unhook: Callable[[], None] = lambda: None
 
@@ -77,7 +78,7 @@ class ActivationRecorder:
             return
         data = tuple(own_batch(x) if is_data_batch(x) else x for x in data)
         data, label = map_arrays(lambda array: array.copy(), (data, label))
-        self._waiting, model = Sample(step, self.model, data, label, loss), open_model(self.model)
+        self._waiting, model = Sample(self.model, data, label, loss, step), open_model(self.model)
         if not step and model.is_deferred():
             # Finishing the initialization now would change the order of the user's random draws.
             self._unhook = self.model.register_forward_hook(lambda *_: self._collect()).detach
@@ -96,7 +97,7 @@ class ActivationRecorder:
             if trace.loss is not None:
                 run.losses.add(sample.step, trace.loss)
             self._album.add(trace)
-            self._before = Snapshot(self.model)
+            self._before = UpdateMeter(self.model)
         except Exception as error:  # whatever it is, the training that we watch has to go on
             if not self._failure:
                 warnings.warn(

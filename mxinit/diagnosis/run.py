@@ -4,54 +4,21 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from statistics import mean, median
-from typing import Any
 
-from ..model import open_model
 from ..recording.trace import Trace
-from ..replica import Replica
 from ..training.baseline import Baseline, ConstantOutput
-from ..training.objective import Loss, objective
+from ..training.objective import objective
 from ..worker import in_worker
 from . import thresholds as limit
-from .checks import ALL, OF_THE_TRACE, findings_of
-from .examination import Examination
+from .checks import ALL, OF_THE_TRACE
 from .findings import DOUBTS, ERROR, OF_THE_LOOP, SIGNAL_LOST, WARNING, Diagnosis, Finding, ranked
 from .history import History
+from .sample import Sample
 from .verdict import decayed
 
 _JUDGED_SAMPLES = 6
-
-
-@dataclass
-class Sample:
-    """A batch of the run, and its loss before the step. `weights` replace the present ones."""
-
-    step: int
-    model: Any
-    data: Sequence[Any]
-    label: Any
-    loss: Loss | None
-    value: float | None = None
-    weights: dict[str, Any] | None = None
-
-    @contextmanager
-    def replica(self) -> Iterator[tuple[Replica, Any]]:
-        """A replica of the model, and the batch as that takes it."""
-        with Replica(open_model(self.model)) as replica:
-            replica.originals.update(self.weights or {})
-            yield replica, replica.batch(self.data, self.label)
-
-    @in_worker
-    def examined(self, checks: Any) -> tuple[Trace, list[Finding]]:
-        """Its trace, and what `checks` find."""
-        with self.replica() as (replica, batch):
-            exam = Examination(replica, batch, self.loss)
-            found = ranked(findings_of(exam, checks), exam.trace)
-            return replace(exam.trace, step=self.step), [replace(f, step=self.step) for f in found]
 
 
 class Run:
@@ -70,9 +37,8 @@ class Run:
     def add_sample(self, sample: Sample) -> None:
         """Keep a batch. The first one keeps the weights too, so that it can be examined later."""
         if not self.first:
-            weights = {name: x.copy() for name, x in open_model(sample.model).held().items()}
-            self.first = replace(sample, weights=weights)
-        self.samples.append(sample)
+            self.first = sample.with_weights()
+        self.samples.append(replace(sample, snapshot=None))
 
     def start(self) -> tuple[Trace, list[Finding]]:
         """The first batch under all the checks."""

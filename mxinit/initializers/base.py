@@ -58,6 +58,18 @@ class Initializer(mx.init.Initializer):
         """Fill `arr`. MXNet enters a layer's own initializer here."""
         _serving().serve(self, name, arr, is_own=True)
 
+    @property
+    def is_draw(self) -> bool:
+        """Whether its values hold nothing learned, so that `suggest` may replace them.
+
+        That is not known of your own class, unless it sets `random = True` itself.
+        """
+        kind = type(self)
+        if kind.__module__.startswith("mxinit."):
+            return self.random
+        own_classes = (base for base in kind.__mro__ if not base.__module__.startswith("mxinit."))
+        return self.random and any("random" in vars(base) for base in own_classes)
+
     def check(self, param: Param) -> None:
         """Raise MxinitError if `param` cannot be filled. Its sizes may still be unknown."""
 

@@ -32,6 +32,11 @@ class Constant(Initializer):
         spread = {"broadcast": True} if flag("broadcast", broadcast) and array.ndim else {}
         super().__init__(value=array if array.ndim else array.item(), **spread)
 
+    @property
+    def is_draw(self) -> bool:
+        """An array may be a table of word vectors."""
+        return not isinstance(self.value, np.ndarray)
+
     def check(self, param: Param) -> None:
         """Raise unless the value fits the shape and the dtype of `param`."""
         value = np.asarray(self.value)

@@ -24,7 +24,8 @@ class Fitted(Initializer):
     """`scale` times the little-endian float16 numbers in the base64 text `values`, row by row.
 
     With `pairs`, they are the first half of the rows, and the second half is their negative.
-    `suggest(batches=...)` makes these, and `Fitted.of(array)` makes one of any array.
+    `suggest(batches=...)` makes these, each with the `formula` that a net on other data should get
+    in its place. `Fitted.of(array)` makes one of any array.
 
     >>> Fitted.of([[1, 2], [-1, -2]]).dumps()[:69]
     '["mxinit.fitted", {"shape": [2, 2], "scale": 0.0001220703125, "pairs"'
@@ -35,8 +36,11 @@ class Fitted(Initializer):
     scale: float
     pairs: bool
     values: str
+    formula: Initializer | None = None
 
-    def __init__(self, shape: Any, values: str, scale: float = 1, pairs: bool = False) -> None:
+    def __init__(
+        self, shape: Any, values: str, scale: float = 1, pairs: bool = False, formula: Any = None
+    ) -> None:
         try:
             shape = [integer("shape", size, least=1) for size in shape]
             stored = np.frombuffer(base64.b64decode(values, validate=True), "<f2")
@@ -49,19 +53,25 @@ class Fitted(Initializer):
             or not np.isfinite(stored).all()
         ):
             raise MxinitError(f"values does not hold the finite numbers of shape {shape}")
+        optional = {} if formula is None else {"formula": as_formula(formula)}
         super().__init__(
-            shape=shape, scale=number("scale", scale), pairs=bool(pairs), values=values
+            shape=shape, scale=number("scale", scale), pairs=bool(pairs), **optional, values=values
         )
 
+    @property
+    def is_draw(self) -> bool:
+        """What `suggest` has fitted, it can fit again."""
+        return self.formula is not None
+
     @classmethod
-    def of(cls, array: Any) -> Fitted:
+    def of(cls, array: Any, formula: Any = None) -> Fitted:
         """The initializer that gives `array`, to three digits."""
         array = np.atleast_1d(np.asarray(array, float))
         half = len(array) // 2
         pairs = np.array_equal(array[:half], -array[half:])
         scale = float(np.abs(array).max()) / _LARGEST or 1.0
         stored = ((array[:half] if pairs else array) / scale).astype("<f2")
-        return cls(array.shape, base64.b64encode(stored.tobytes()).decode(), scale, pairs)
+        return cls(array.shape, base64.b64encode(stored.tobytes()).decode(), scale, pairs, formula)
 
     def check(self, param: Param) -> None:
         """Raise unless `param` is a float array of this shape."""
@@ -93,6 +103,11 @@ class Seeded(Initializer):
     def __init__(self, init: Any, seed: int = 0) -> None:
         super().__init__(init=as_formula(init), seed=integer("seed", seed))
         self.__dict__["needs_weight"] = self.init.needs_weight
+
+    @property
+    def is_draw(self) -> bool:
+        """As `init`."""
+        return self.init.is_draw
 
     def check(self, param: Param) -> None:
         """Raise unless `init` can fill `param`."""

@@ -52,6 +52,7 @@ class LSTMBias(Initializer):
     """
 
     random = False
+    is_draw = True
     forget_bias: float
 
     def __init__(self, forget_bias: float = 1) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Collection
 from typing import Any
@@ -67,6 +68,18 @@ class Model(ABC):
     def origins(self) -> dict[str, Origin]:
         """Where the values of each parameter came from, if it has any."""
         return {name: origin_of(x, *self.history(name)) for name, x in self.values().items()}
+
+    def snapshot(self) -> Model:
+        """A model to read, which keeps the present values and origins however this one goes on."""
+        mx.nd.waitall()  # a running MKLDNN deconvolution has its weight transposed in place
+        with mx.autograd.pause():
+            held = {name: array.copyto(mx.cpu()) for name, array in self.held().items()}
+        origins = self.origins()
+        mx.nd.waitall()
+        values = {name: held[name] for name in origins}
+        frozen = copy.copy(self)
+        vars(frozen).update(held=held.copy, values=values.copy, origins=origins.copy)
+        return frozen
 
 
 def forget_state(updater: Any, index: Any) -> None:

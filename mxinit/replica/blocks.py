@@ -62,7 +62,7 @@ class BlockCopies:
         if self.copier.has(block):
             return self.copier(block)
         with listening(None), mx.autograd.pause():
-            return self.copier(block) if block.collect_params().keys() else block
+            return self.copier(block)
 
     def _fresh(self) -> gluon.Block:
         self.copier = self._new_copier()

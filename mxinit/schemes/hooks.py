@@ -24,13 +24,14 @@ from ..initializers.base import Initializer
 from ..model import GluonModel, ModuleModel
 from ..model import gluon as storage
 from ..model.gluon import NOTE, SITE
-from ..model.origins import carries_weights, note_of
+from ..model.origins import draws_parameter, note_of
 from .sites import GluonSite, ModuleSite, Visit, live_blocks, present
 
 Stock = Callable[..., Any]
 
-_collected_from: weakref.WeakKeyDictionary[gluon.ParameterDict, gluon.Block]
-_collected_from = weakref.WeakKeyDictionary()
+#: The block whose `collect_params` made each dict.
+collected_from: weakref.WeakKeyDictionary[gluon.ParameterDict, gluon.Block]
+collected_from = weakref.WeakKeyDictionary()
 
 
 def install() -> None:
@@ -70,7 +71,7 @@ def _new_block(kind: type, *_: Any, **__: Any) -> gluon.Block:
 
 def _collect_params(stock: Stock, block: gluon.Block, *args: Any, **kwargs: Any) -> Any:
     params = stock(block, *args, **kwargs)
-    _collected_from[params] = live_blocks[id(block)] = block
+    collected_from[params] = live_blocks[id(block)] = block
     return params
 
 
@@ -105,21 +106,19 @@ class _GluonVisit(Visit):
                 vars(param).clear()
                 vars(param).update(attributes)
             return
-        for (
-            param,
-            note,
-        ) in self.filled.items():  # only now, so that the engine has had time to fill them
+        # Only now, so that the engine has had time to fill them.
+        for param, note in self.filled.items():
             if param.name in self.rewritten:
                 storage.reset_optimizer([param])
                 storage.release_from_kvstore(param)
-            if param.name in self.given:
-                vars(param)[NOTE] = None
-            elif param.name not in self.kept:
-                vars(param)[NOTE] = note or storage.drawn_note(param)
+            if param.name in self.kept:
+                continue
+            is_drawn = self.is_drawn[param.name]
+            vars(param)[NOTE] = (note or storage.drawn_note(param)) if is_drawn else None
 
 
 def _initialize_all(stock: Stock, params: gluon.ParameterDict, *args: Any, **kwargs: Any) -> None:
-    root = _collected_from.get(params)
+    root = collected_from.get(params)
     with _GluonVisit(GluonSite(params.values(), root)):
         stock(params, *args, **kwargs)
     waiting = (param._deferred_init[2] for param in params.values() if param._deferred_init)
@@ -187,8 +186,9 @@ def _fill(stock: Stock, param: gluon.Parameter) -> None:
         note = None if param._trainer or visit.site.waiting else note_of(array, 0)
     stock(param)
     visit.filled[param] = note
-    if values is not None or carries_weights(init):
-        visit.given.add(param.name)
+    if param.name not in visit.is_drawn:  # ours have said so themselves
+        is_drawn = values is None and draws_parameter(visit.default, param.name, init)
+        visit.is_drawn[param.name] = is_drawn
     return None
 
 
@@ -245,16 +245,13 @@ def _init_module(stock: Stock, module: Any, *args: Any, **kwargs: Any) -> None:
         raise
     for name in visit.rewritten:
         model.reset_optimizer(name)
-    visit.given.update(loaded or (), loaded_states or (), _handed_over(init))
-    written = set(visit.names) - visit.kept if init else visit.given.intersection(visit.names)
-    model.note(written, written - visit.given)
+    given_names = {*(loaded or ()), *(loaded_states or ())}.intersection(visit.names)
+    filled = set(visit.names) - visit.kept - given_names if init else set()
+    attrs = module.symbol.attr_dict() if filled else {}
+    for name in filled - visit.is_drawn.keys():
+        visit.is_drawn[name] = draws_parameter(init, name, attrs.get(name, {}).get("__init__"))
+    model.note(filled | given_names, {name for name in filled if visit.is_drawn[name]})
     return None
-
-
-def _handed_over(init: Any) -> list[str]:
-    if isinstance(init, mx.init.Mixed):
-        return [name for _, inner in init.map for name in _handed_over(inner)]
-    return list(init.param) if isinstance(init, mx.init.Load) else []
 
 
 def _set_module(stock: Stock, module: Any, *args: Any, **kwargs: Any) -> None:

@@ -16,7 +16,6 @@ from ..initializers.config import as_initializer
 from ..initializers.constant import Keep
 from ..initializers.variance import FanScaled
 from ..model import open_model
-from ..model.origins import carries_weights
 from ..replica import describe
 from .bound import BoundScheme
 from .filling import Filler, empty, is_seedable, pieces
@@ -69,14 +68,7 @@ def initialize(
     ]
     unseeded = [row.path for row in rows if seed is not None and row.seeded is False]
     notes = (f"Unseeded, since their initializer is not mxinit's: {', '.join(unseeded)}",)
-    drawn = {
-        n
-        for n in values
-        if not any(
-            carries_weights(a.init) or a.keeps and n in held for a in resolver.assignments(n)
-        )
-    }
-    target.write(values, ctx, drawn)
+    target.write(values, ctx, resolver.draws(values))
     return Report(tuple(rows), notes if unseeded else ())
 
 

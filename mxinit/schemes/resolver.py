@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
@@ -15,6 +15,7 @@ from ..initializers.config import as_initializer
 from ..initializers.constant import Constant, Keep
 from ..initializers.distributions import Uniform
 from ..initializers.layer_specific import LSTMBias
+from ..model.origins import is_draw
 from ..param import ROLE_VALUES, Param, on_side
 from .rule import Rule, RuleSet
 
@@ -142,6 +143,14 @@ class Resolver:
         inner = self._choose(scheme.default, param)
         nested = inner.by_rule and isinstance(scheme.default, RuleSet)
         return replace(inner, origin=f"default, {inner.origin}") if nested else inner
+
+    def draws(self, names: Iterable[str]) -> set[str]:
+        """Those of the parameters that get drawn values, and not given ones."""
+        return {name for name in names if all(is_draw(a.init) for a in self.assignments(name))}
+
+    def matches(self, rule: Rule) -> bool:
+        """Whether `rule` is for some parameter."""
+        return any(rule.matches(param, self.depth) for param in self._pieces.values())
 
     def require_matches(self, positional: bool = True) -> None:
         """Raise for a rule that picks by name, path or position, and finds nothing."""

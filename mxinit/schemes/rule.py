@@ -84,6 +84,11 @@ class Rule:
         """Whether the rule depends on the order of the layers."""
         return self.index is not None
 
+    @property
+    def is_specific(self) -> bool:
+        """Whether it picks by name, path or position, so that it has to match something."""
+        return bool(self.name or self.path or self.is_positional)
+
     def may_match(self, param: Param) -> bool:
         """Whether all the selectors but the position hold."""
         return self._has_role(param.role) and self._fits(param)

@@ -13,7 +13,7 @@ from ..arrays import as_numpy, classic, form_of, set_all
 from ..errors import MxinitError
 from ..initializers.base import Initializer
 from ..initializers.config import as_initializer, as_stock_does
-from ..model.origins import carries_weights
+from ..model.origins import is_draw
 from ..param import Param
 from .bound import BoundScheme
 from .filling import Filler, Resolved, is_same
@@ -53,6 +53,8 @@ class _Call:
 
     def run(self) -> None:
         name, visit = self._name, self._visit
+        if not self._is_own:
+            self._site.fit_to(self._scheme)
         assignments = self._assignments(name)
         old = visit.old().get(name) if any(a.keeps for a in assignments) else None
         first = assignments[0]
@@ -65,8 +67,8 @@ class _Call:
             self._fill(assignments, self._array, old)
         self._fill_waiting_bias()
         (visit.rewritten if old is None else visit.kept).add(name)
-        if carries_weights(first.init):
-            visit.given.add(name)
+        draws = (a.origin == "waiting" or is_draw(a.init) for a in assignments)
+        visit.is_drawn[name] = all(draws)
         if self._entry._describe:
             text = self._entry._describe(self._array)
             logging.info("Initialized %s as %s: %s", name, first.origin, text)
@@ -81,7 +83,7 @@ class _Call:
             # Under a plain initializer, a layer's stock one goes on drawing from MXNet's stream.
             read_own = as_initializer if isinstance(self._scheme, RuleSet) else as_stock_does
             resolver = Resolver(whole, params, self._site.default_scale, read_own)
-            if params and self._site.is_certain:
+            if params and self._site.is_certain and present.requires_matches:
                 resolver.require_matches(positional=resolver.is_ordered)
             self._site.resolvers[key] = resolver
         return resolver

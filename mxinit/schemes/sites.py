@@ -20,6 +20,8 @@ from ..model.gluon import NOTE, blocks_in, declare, drawn_note, values_of
 from ..model.stock_layers import stock_layers
 from ..param import Param, role_from_name
 from ..replica import describe
+from .resolver import Resolver
+from .rule import RuleSet
 
 #: The blocks that were made, or asked for their parameters, since mxinit was imported.
 live_blocks: weakref.WeakValueDictionary[int, gluon.Block] = weakref.WeakValueDictionary()
@@ -35,6 +37,9 @@ class Site:
     def __init__(self) -> None:
         self.waiting: dict[str, str] = {}  # for a weight, the bias that is to be filled after it
         self.resolvers: dict[Any, Any] = {}
+
+    def fit_to(self, init: Any) -> None:
+        """Choose the model at which the paths and positions of `init` start."""
 
     def bare(self, name: str, own_init: Any) -> Param:
         """What is known of a parameter without a look at the model."""
@@ -78,6 +83,7 @@ class GluonSite(Site):
         self._is_resumed = is_resumed  # at a first pass, by a net that was pickled while it waited
         self.params, self._root = {param.name: param for param in params}, root
         self._full: dict[str, Param] | None = None
+        self._fitted_to: RuleSet | None = None
         self.first_batch: tuple[Any, ...] = ()  # of an imperative root, once its pass has begun
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -120,6 +126,31 @@ class GluonSite(Site):
     def _index_of(self, name: str) -> int | None:
         layer = self.described(name, in_order=True)[name].layer
         return layer.index if layer else None
+
+    def fits(self, scheme: RuleSet) -> bool:
+        """Whether each of its rules that picks by path or position finds something in the model."""
+        rules = [rule for _, rule in scheme.all_rules() if rule.path or rule.is_positional]
+        if not rules:
+            return True
+        in_order = any(rule.is_positional or rule.layer for rule in rules)
+        params = self.described(None, in_order=True) if in_order else self._stock[0]
+        resolver = Resolver(scheme, params, self.default_scale)
+        return self.is_certain and all(map(resolver.matches, rules))
+
+    def fit_to(self, init: Any) -> None:
+        """A scheme for a whole net may be given to one of its blocks, such as a new head."""
+        if not isinstance(init, RuleSet) or init is self._fitted_to or self._is_final:
+            return
+        self._fitted_to = init
+        if self.fits(init):
+            return
+        for holder in enclosing_blocks(self.params):
+            whole = GluonSite(self.params.values(), holder)
+            if whole.fits(init):
+                vars(self).pop("_stock", None)
+                vars(self).update(models=whole.models, _full=whole._full, _root=holder)
+                self.is_certain = True
+                return
 
     def adopt(self, described: dict[str, Param]) -> None:
         """Take a description of the root that was made elsewhere."""
@@ -231,13 +262,14 @@ class Visit:
     default: Any = None  # in Gluon, the whole-model initializer
     is_ours: bool = False  # one of mxinit's initializers takes part
     kept: set[str] = field(default_factory=set)
-    given: set[str] = field(default_factory=set)  # by an initializer that only hands values over
+    is_drawn: dict[str, bool] = field(default_factory=dict)  # or else the values were given
     rewritten: set[str] = field(default_factory=set)  # by mxinit
 
 
 class _Present(threading.local):
     visit: Visit | None = None
     pattern: Any = None  # by which `mx.init.Mixed` has chosen the initializer
+    requires_matches = True  # a config for a whole script has rules for its other nets too
 
 
 #: What this thread is initializing.
@@ -254,3 +286,10 @@ def holders_of(params: dict[str, gluon.Parameter]) -> dict[gluon.Block, set[gluo
     ]:
         found.update(dict.fromkeys(parents))
     return {b: {p for child in blocks_in(b) for p in child.params.values()} for b in found}
+
+
+def enclosing_blocks(params: dict[str, gluon.Parameter]) -> list[gluon.Block]:
+    """The known blocks that have all of `params` and more, the largest first."""
+    wanted = set(params.values())
+    holders = {block: held for block, held in holders_of(params).items() if held > wanted}
+    return sorted(holders, key=lambda block: -len(holders[block]))

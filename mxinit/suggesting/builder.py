@@ -13,6 +13,7 @@ from ..initializers.config import as_initializer
 from ..initializers.constant import Constant
 from ..initializers.distributions import Normal
 from ..initializers.fitted import Fitted, Seeded
+from ..initializers.orthogonal import Orthogonal
 from ..initializers.variance import Kaiming
 from ..param import Param
 from ..schemes.rule import Rule
@@ -71,7 +72,9 @@ class SchemeBuilder:
 
     def fit(self, name: str, values: np.ndarray, why: str) -> None:
         """Give a parameter these values, also in the replica."""
-        init, replica = Fitted.of(values), self.context.replica
+        replica = self.context.replica
+        formula = Orthogonal() if self.params[name].role == "weight" else ZERO
+        init = Fitted.of(values, self.choices[name].init if name in self.choices else formula)
         self.choose(name, init, why)
         self.stored += values.size // (1 + init.pairs)
         replica.weights.update(replica.copies({name: to_mxnet(values)}))
@@ -100,7 +103,7 @@ class SchemeBuilder:
         return [param for param in weights if param.name not in known]
 
     def scheme(self) -> Scheme:
-        """The builder as it stands. The default resets biases and norm layers, and fills the rest."""
+        """The rules so far. The default resets biases and norm layers, and fills the rest."""
         rules = keep_rules(self.params, self.context.kept)
         ordered = {name: self.choices[name] for name in self.params if name in self.choices}
         rules += rules_for(self.params, ordered) + self.extra_rules

@@ -18,7 +18,7 @@ from ..graph.axes import axes_of
 from ..graph.nodes import Node, Operator, upstream
 from ..initializers.constant import Keep
 from ..model.origins import Origin
-from ..param import ROLE_VALUES, Param
+from ..param import Param
 from ..replica import Replica
 from ..replica.batch import Batch
 from ..schemes.rule import Rule
@@ -72,18 +72,18 @@ def _learned(
     for name, param in params.items():
         if name in values and param.role not in ("constant", "input"):
             layers[_layer_key(param)].append(param)
-    kept = {
-        name: _REASONS[origin]
-        for layer in layers.values()
-        for name, origin in _kept_of(layer, origins, values).items()
-    }
+    kept: dict[str, Origin] = {}
+    for layer in layers.values():
+        kept.update(_kept_of(layer, origins))
     could_learn = (n for n in kept if params[n].trainable or params[n].role.startswith("running"))
-    broken = {_layer_key(params[n]) for n in could_learn if not _is_finite(values[n])}
-    if broken:  # a head that has diverged on its own says nothing against the backbone
-        heads = {_layer_key(params[n.weight]) for n in replica.graph.heads if n.weight}
-        kept = {n: why for n, why in kept.items() if _layer_key(params[n]) not in broken}
-        kept = kept if broken <= heads else {}
-    return kept if kept and _passes_a_signal(replica, batch, kept) else {}
+    diverged = {_layer_key(params[n]) for n in could_learn if not _is_finite(values[n])}
+    kept = {name: why for name, why in kept.items() if _layer_key(params[name]) not in diverged}
+    # A head that has diverged on its own says nothing against the backbone.
+    heads = {_layer_key(params[node.weight]) for node in replica.graph.heads if node.weight}
+    is_trained = Origin.STEPPED in kept.values()
+    if is_trained and not (diverged <= heads and _passes_a_signal(replica, batch, kept)):
+        kept = {name: why for name, why in kept.items() if why is Origin.GIVEN}
+    return {name: _REASONS[origin] for name, origin in kept.items()}
 
 
 def _layer_key(param: Param) -> Any:
@@ -95,34 +95,16 @@ def _layer_key(param: Param) -> Any:
     return re.sub(r"(weight|bias|gamma|beta|(running|moving)_(mean|var))$", "", param.name)
 
 
-def _kept_of(
-    layer: list[Param], origins: dict[str, Origin], values: dict[str, NDArray]
-) -> dict[str, Origin]:
+def _kept_of(layer: list[Param], origins: dict[str, Origin]) -> dict[str, Origin]:
     """Running statistics move without any training, so they only go with the rest."""
     statistics = [p for p in layer if p.role.startswith("running")]
     held = [p for p in layer if origins[p.name] is not Origin.DRAWN and p not in statistics]
     if not held:
         return {}
     is_stepped = any(origins[param.name] is Origin.STEPPED for param in held)
-    vectors = [p for p in held if p.role in ROLE_VALUES]
-    witnesses = [p for p in vectors if p.trainable] or [
-        p for p in statistics if origins[p.name] is Origin.GIVEN
-    ]
-    is_untouched = all(_is_constant(p, as_numpy(values[p.name])) for p in witnesses)
     has_weight = any(param.role == "weight" for param in held)
-    was_set_alone = not has_weight and any(param.role == "weight" for param in layer)
-    if witnesses and is_untouched and not (is_stepped or was_set_alone):
-        return {}
     kept = layer if has_weight else held + statistics
     return {param.name: Origin.STEPPED if is_stepped else Origin.GIVEN for param in kept}
-
-
-def _is_constant(param: Param, vector: np.ndarray) -> bool:
-    """Whether a vector is as a constant initializer leaves it. A forget bias has two levels."""
-    levels = np.unique(vector)
-    return len(levels) <= min(2, vector.size // 2) or bool(
-        (levels == ROLE_VALUES[param.role]).all()
-    )
 
 
 def _is_finite(array: NDArray) -> bool:

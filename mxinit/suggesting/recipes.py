@@ -1,4 +1,4 @@
-"""What each part of a graph should start from. Each recipe amends the builder of those before it."""
+"""The formula for each part of a graph. Each recipe amends the choices of those before it."""
 
 from __future__ import annotations
 

@@ -12,7 +12,7 @@ from mxnet.ndarray import NDArray
 from ..arrays import arrays_in
 from ..diagnosis import thresholds as limit
 from ..diagnosis.findings import ERROR, WARNING, Finding
-from ..diagnosis.run import Sample
+from ..diagnosis.sample import Sample
 from ..model import GluonModel, open_model
 from ..replica.reading import is_data_batch
 

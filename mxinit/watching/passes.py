@@ -8,9 +8,9 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any, Protocol
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import mxnet as mx
 import numpy as np
@@ -19,7 +19,7 @@ from mxnet.ndarray import NDArray
 from mxnet.ndarray.sparse import BaseSparseNDArray
 
 from ..arrays import arrays_in, as_numpy
-from ..diagnosis.run import Sample
+from ..diagnosis.sample import Sample
 from ..errors import cause
 from ..graph.nodes import from_json, to_json
 from ..replica.interception import install_stand_ins, listening, remove_stand_ins
@@ -27,7 +27,7 @@ from ..schemes.hooks import wrapped
 from ..training.feed import own_batch
 from ..training.loss_layers import LossLayer
 from ..training.objective import layers_objective
-from .tape import Tape, hides_its_loss
+from .tape import Tape, has_custom_operator, hides_its_loss
 
 
 @dataclass
@@ -41,6 +41,8 @@ class Pass:
     measure: Callable[[], float] = lambda: math.nan
     is_loss: bool = True  # or else that is only some mean of the output
     sample: Sample | None = None
+    heads: list[Any] = field(default_factory=list)  # that `measure` reads
+    devices: int = 1  # of which the sample has the first one's share
 
 
 class Observer(Protocol):
@@ -52,19 +54,24 @@ class Observer(Protocol):
     def on_backward(self, seen: Pass) -> None:
         """Before the backward pass."""
 
-    def on_update(self, optimizer: Any, params: Any) -> None:
-        """At an update of some parameters; before it, if a pass had a sample."""
+    def on_update(self, optimizer: Any, params: Any, loss_scale: float) -> None:
+        """After an update of some parameters. AMP multiplies the loss by `loss_scale`."""
 
     def on_prediction(self, model: Any, data: Any) -> None:
         """Before a pass outside training."""
 
 
 class Passes:
-    """Listens to the thread that enters it. `prepare` is called before each training pass."""
+    """Listens to the thread that enters it."""
 
-    def __init__(self, observer: Observer, prepare: Callable[..., None] | None = None) -> None:
-        self._observer, self._prepare = observer, prepare
-        self.failure, self._has_sample = "", False
+    def __init__(self, observer: Observer) -> None:
+        self._observer = observer
+        self.failure = ""
+        #: Called with each block that no other has called and its inputs, or with a Module.
+        self.before_pass: Callable[..., None] = lambda *_: None
+        self.skips_updates = False
+        self._known: WeakSet[Any] = WeakSet()  # the models that have had a training pass
+        self._unread: list[NDArray] = []  # the losses since the last update
         self._read_outputs: Callable[[], Any] = lambda: None  # of the latest Module
         self._pass, self._tape, self._last_block = Pass(), Tape(), None
         self._is_taping, self._hides_loss = True, dict[int, bool]()
@@ -81,7 +88,6 @@ class Passes:
                 (mx.autograd, "backward", self._backward),
                 (gluon.Trainer, "step", self._trainer_update),
                 (gluon.Trainer, "update", self._trainer_update),
-                (mx.mod.Module, "init_optimizer", self._module_optimizer),
                 (mx.mod.Module, "forward", self._module_forward),
                 (mx.mod.Module, "backward", self._module_backward),
                 (mx.mod.Module, "update", self._module_update),
@@ -126,14 +132,16 @@ class Passes:
     def on_block(self, call: Callable[..., Any], block: gluon.Block, *args: Any) -> Any:
         """A block that no other block has called."""
         with listening(None):
+            self.before_pass(block, *args)
             if not (mx.autograd.is_recording() and arrays_in(args)):
                 self.safely(self._observer.on_prediction, block, args[:1])
                 return call(block, *args)
-            seen, self._last_block = self._pass, block
-            if self._prepare:
-                self._prepare(block, *args)
+            seen = self._pass
+            self._last_block = block
             if seen.model is None:
-                seen.model, seen.data = block, arrays_in(args)
+                seen.model = block
+                seen.data = arrays_in(args)
+                self._meet(block)
             result = (
                 self._tape.block(block, args, lambda: call(block, *args))
                 if self._is_taping
@@ -145,26 +153,39 @@ class Passes:
                 seen.outputs = result
             return result
 
+    def _meet(self, model: Any) -> None:
+        """A net's first pass matters most."""
+        if model not in self._known:
+            self._known.add(model)
+            self._is_taping = True
+
     def _array_backward(
         self, stock: Any, head: NDArray, out_grad: Any = None, *args: Any, **kwargs: Any
     ) -> None:
-        self.safely(self._finish_pass, [head], out_grad)
+        self._before_backward(self._finish_pass, [head], out_grad)
         stock(head, out_grad, *args, **kwargs)
 
     def _backward(
         self, stock: Any, heads: Any, head_grads: Any = None, *args: Any, **kwargs: Any
     ) -> None:
-        self.safely(self._finish_pass, arrays_in(heads), head_grads)
+        self._before_backward(self._finish_pass, arrays_in(heads), head_grads)
         stock(heads, head_grads, *args, **kwargs)
+
+    def _before_backward(self, finish: Callable[..., None], *args: Any) -> None:
+        if self._is_taping:
+            mx.nd.waitall()  # an error that it raises is the user's, so `safely` must not see it
+        self.safely(finish, *args)
 
     def _finish_pass(self, heads: list[NDArray], seeds: Any) -> None:
         seen, tape, was_taping = self._pass, self._tape, self._is_taping
         self._pass, self._tape, self._is_taping = Pass(), Tape(), False
+        seen.devices = len({head.ctx for head in heads}) if len(heads) > 1 else 1
         heads = [head for head in heads if head is heads[0] or head.ctx == heads[0].ctx]
         key = id(self._last_block)
         if key not in self._hides_loss:
             self._hides_loss[key] = hides_its_loss(heads[0], self._last_block)
         seen.is_loss = not (self._hides_loss[key] or arrays_in(seeds))
+        seen.heads = heads
         seen.measure = lambda: sum(mean_of(head) for head in heads)
         seen.sample = tape.sample(heads, seen.is_loss) if was_taping else None
         self._report(seen)
@@ -172,27 +193,23 @@ class Passes:
     def _trainer_update(
         self, stock: Any, trainer: gluon.Trainer, *args: Any, **kwargs: Any
     ) -> None:
-        self._update(partial(stock, trainer, *args, **kwargs), trainer._optimizer, trainer._params)
+        # AMP has divided this by its loss scale.
+        loss_scale = getattr(trainer, "_amp_original_scale", trainer._scale) / (trainer._scale or 1)
+        if not self.skips_updates:
+            stock(trainer, *args, **kwargs)
+        self._after_update(trainer._optimizer, trainer._params, loss_scale or 1)
 
-    def _update(self, update: Callable[[], None], optimizer: Any, params: Any) -> None:
-        """A sample needs the weights as they were. Otherwise, waiting for the loss comes last."""
-        has_sample, self._has_sample = self._has_sample, False
-        if not has_sample:
-            update()
-        self.safely(self._observer.on_update, optimizer, params)
+    def _after_update(self, optimizer: Any, params: Any, loss_scale: float = 1) -> None:
+        unread, self._unread = self._unread, []
+        for loss in unread:
+            loss.wait_to_read()  # an error that it raises is the user's
+        self.safely(self._observer.on_update, optimizer, params, loss_scale)
         self._is_taping = self._observer.wants_sample()
-        if has_sample:
-            update()
 
     def _report(self, seen: Pass) -> None:
-        self._has_sample = self._has_sample or bool(seen.sample)
+        self._unread = seen.heads
         self._observer.on_backward(seen)
         self._is_taping = self._observer.wants_sample()
-
-    def _module_optimizer(self, stock: Any, module: Any, *args: Any, **kwargs: Any) -> None:
-        if self._prepare:  # before a kvstore takes the weights
-            self._prepare(module)
-        stock(module, *args, **kwargs)
 
     def _module_forward(
         self, stock: Any, module: Any, data_batch: Any, is_train: Any = None
@@ -200,21 +217,23 @@ class Passes:
         self.safely(self._read_outputs)  # before this pass writes to the same arrays
         batch = data_batch[0] if isinstance(data_batch, list) else data_batch
         if module.for_training if is_train is None else is_train:
+            self.before_pass(module)
             self._batches[module] = batch
+            self._meet(module)
         else:
             self.safely(self._observer.on_prediction, module, batch.data[:1])
         stock(module, data_batch, is_train)
 
     def _module_backward(self, stock: Any, module: Any, out_grads: Any = None) -> None:
         if module in self._batches:
-            self.safely(self._finish_module_pass, module, self._batches.pop(module))
+            self._before_backward(self._finish_module_pass, module, self._batches.pop(module))
         stock(module, out_grads)
 
     def _finish_module_pass(self, module: Any, batch: Any) -> None:
         if module not in self._layers:
-            self._layers[module] = _loss_layers(module)
+            self._layers[module] = _loss_layers(module), has_custom_operator(module.symbol)
         outputs, labels = module.get_outputs(), list(getattr(batch, "label", None) or ())
-        layers = self._layers[module]
+        layers, is_custom = self._layers[module]
 
         @lru_cache(1)
         def measure() -> float:
@@ -226,12 +245,17 @@ class Passes:
 
         self._read_outputs = measure
         seen = Pass(module, list(batch.data), labels, outputs, measure, bool(layers))
+        seen.heads = outputs
         if self._is_taping:
-            seen.sample = Sample(0, module, [own_batch(batch)], None, None)
+            seen.sample = Sample(module, [own_batch(batch)], None, None)
+            seen.sample.structure = (id(module),)  # each bucket has a Module of its own
+            seen.sample.runs_user_code = is_custom
         self._report(seen)
 
     def _module_update(self, stock: Any, module: Any) -> None:
-        self._update(partial(stock, module), module._optimizer, ())
+        if not self.skips_updates:
+            stock(module)
+        self._after_update(module._optimizer, ())
 
 
 @contextmanager

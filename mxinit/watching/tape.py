@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import mxnet as mx
 import numpy as np
@@ -15,7 +16,7 @@ from mxnet import gluon
 from mxnet.ndarray import NDArray
 
 from ..arrays import arrays_in, in_this_mode, map_arrays
-from ..diagnosis.run import Sample
+from ..diagnosis.sample import Sample
 from ..graph.nodes import KINDS, Node, to_json
 from ..model.gluon import blocks_in
 from ..replica.capture import view_again
@@ -23,18 +24,20 @@ from ..replica.interception import VIEWS, listening
 from ..replica.redirect import op_name
 
 _slots = itertools.count()
+_FEW_ENTRIES = 16
 
 
 @dataclass(eq=False)
 class _Entry:
     """An operator, a view, or the call of a block that no other block has called."""
 
+    name: str
     run: Callable[[list[Any]], list[Any]]
     inputs: list[int]
     outputs: list[int]
     block: gluon.Block | None = None
     arguments: Any = None  # of a block, with placeholders for the arrays
-    bends: bool = False  # it is an activation or a softmax
+    is_activation: bool = False  # or a softmax
 
 
 class Tape:
@@ -45,6 +48,8 @@ class Tape:
         self._first = next(_slots)
         self._outside: dict[int, Any] = {}
         self._weights: dict[int, NDArray] = {}  # that an operator reads, as a penalty does
+        self._alive: WeakValueDictionary[int, Any] = WeakValueDictionary()  # the handles
+        self._next_pruning = _FEW_ENTRIES
 
     def _slot(self, array: Any, may_be_weight: bool = True) -> int:
         slot = getattr(getattr(array, "handle", None), "slot", -1)
@@ -57,23 +62,37 @@ class Tape:
                     self._outside[slot] = array.copy()
         return slot
 
-    def _add(self, run: Any, inputs: list[int], handles: Iterable[Any], *block: Any) -> None:
+    def _add(
+        self, name: str, run: Any, inputs: list[int], handles: Iterable[Any], *block: Any
+    ) -> None:
         outputs = []
         for handle in handles:
             handle.slot = next(_slots)
             outputs.append(handle.slot)
-        self._entries.append(_Entry(run, inputs, outputs, *block))
+            self._alive[handle.slot] = handle
+        self._entries.append(_Entry(name, run, inputs, outputs, *block))
+
+    def _prune(self) -> None:
+        """Forget what leads to no array that still exists, as MXNet does with its own graph."""
+        if len(self._entries) < self._next_pruning:
+            return
+        self._entries = _leading_to(list(self._alive), self._entries)
+        read = {slot for entry in self._entries for slot in entry.inputs}
+        self._outside = {slot: x for slot, x in self._outside.items() if slot in read}
+        self._weights = {slot: x for slot, x in self._weights.items() if slot in read}
+        self._next_pruning = 2 * len(self._entries) + _FEW_ENTRIES
 
     def operator(self, run: Callable[..., Any], *args: Any) -> Any:
         """Run an operator, and write it down. One that reads only data just makes more of that."""
         op, inputs, keys, values, out, is_np, _ = args
+        self._prune()
         slots = [self._slot(x) for x in inputs] if self._depends(inputs) else None
         result = run(*args)
-        if slots:
+        if slots and arrays_in(result):
             again = partial(_operator_again, op, list(keys), list(values), is_np)
-            self._add(again, slots, (x.handle for x in arrays_in(result)))
+            self._add(op_name(op), again, slots, (x.handle for x in arrays_in(result)))
             node = Node(op_name(op), "", dict(zip(keys, map(str, values))), [Node("null", "")])
-            self._entries[-1].bends = node.kind in ("activation", "softmax")
+            self._entries[-1].is_activation = node.kind in ("activation", "softmax")
         return result
 
     def _depends(self, inputs: Sequence[NDArray]) -> bool:
@@ -85,15 +104,18 @@ class Tape:
         """Make a view, and write it down. What is detached counts as data."""
         status, slot = make(*args), getattr(args[0], "slot", -1)
         if slot >= self._first and VIEWS[make.__name__] != "BlockGrad":
-            self._add(partial(view_again, make, args[1:-1]), [slot], [args[-1]._obj])
+            self._add(make.__name__, partial(view_again, make, args[1:-1]), [slot], [args[-1]._obj])
         return status
 
     def block(self, block: gluon.Block, args: tuple[Any, ...], call: Callable[[], Any]) -> Any:
         """Call a block, and write it down."""
+        self._prune()
         slots, form = [self._slot(x, False) for x in arrays_in(args)], _placeholders(args)
         result = call()
         again = lambda inputs: arrays_in(block(*_filled(form, inputs)))  # noqa: E731
-        self._add(again, slots, (x.handle for x in arrays_in(result)), block, form)
+        self._add(
+            type(block).__name__, again, slots, (x.handle for x in arrays_in(result)), block, form
+        )
         return result
 
     def sample(self, heads: list[NDArray], is_loss: bool) -> Sample | None:
@@ -105,7 +127,7 @@ class Tape:
             return None
         # An activation between the layers and a Loss block is the model's last.
         fed = [e.inputs[0] for e in needed if isinstance(e.block, gluon.loss.Loss)]
-        last = [entry for entry in _leading_to(fed, needed) if entry.bends]
+        last = [entry for entry in _leading_to(fed, needed) if entry.is_activation]
         body = _leading_to([slot for entry in layers + last for slot in entry.outputs], needed)
         rest = [entry for entry in needed if entry not in set(body)]
         data, labels = (self._outside_of(part) for part in (body, rest))
@@ -119,7 +141,14 @@ class Tape:
             inputs = [self._outside[slot] for slot in data]
         finish = partial(_replay, rest, self._weights, made + labels, ends)
         loss = (lambda *given: finish(*arrays_in(given))) if is_loss else None
-        return Sample(0, model, inputs, [self._outside[slot] for slot in labels] or None, loss)
+        label = [self._outside[slot] for slot in labels] or None
+        structure = tuple(entry.name for entry in needed)
+        blocks = [entry.block for entry in needed if entry.block is not None]
+        is_stock = all(_is_stock(inner) for block in blocks for inner in blocks_in(block))
+        runs_user_code = "Custom" in structure or not is_stock
+        return Sample(
+            model, inputs, label, loss, structure=structure, runs_user_code=runs_user_code
+        )
 
     def _outside_of(self, entries: list[_Entry]) -> list[int]:
         return [slot for entry in entries for slot in entry.inputs if slot in self._outside]
@@ -127,6 +156,8 @@ class Tape:
 
 class _Replay(gluon.Block):
     """Blocks that the user's loop calls one after another."""
+
+    is_replay = True
 
     def __init__(self, entries: list[_Entry], run: Callable[..., Any]) -> None:
         super().__init__(prefix="")
@@ -141,6 +172,21 @@ class _Replay(gluon.Block):
 def has_parameters(block: gluon.Block) -> bool:
     """Whether it or a block inside it has any."""
     return any(child.params.keys() for child in blocks_in(block))
+
+
+def _is_stock(block: gluon.Block) -> bool:
+    """Whether running it runs no code but MXNet's and ours."""
+    if isinstance(block, (gluon.nn.Lambda, gluon.nn.HybridLambda)):
+        return False
+    if isinstance(block, gluon.SymbolBlock) and has_custom_operator(block._cached_graph[1]):
+        return False
+    methods = block.forward, getattr(block, "hybrid_forward", block.forward)
+    return all(str(method.__module__).startswith(("mxnet.", "mxinit.")) for method in methods)
+
+
+def has_custom_operator(symbol: mx.sym.Symbol) -> bool:
+    """Whether it has an operator that is written in Python."""
+    return any(node["op"] == "Custom" for node in json.loads(to_json(symbol))["nodes"])
 
 
 def hides_its_loss(head: NDArray, block: gluon.Block | None) -> bool:

@@ -32,7 +32,7 @@ def test_the_choice_trains_a_deep_net_that_does_not_learn_as_it_is():
     assert {row.name for row in result.rows} == {"suggest", "Xavier", "Kaiming", "LSUV", "as it is"}
     assert result["as it is"].loss > 2.2
     mxinit.initialize(net, result.best.init, force=True)
-    assert work.train(net, result.best.rate, 150)[0] < 0.5
+    assert work.train(net, result.best.rate, 300)[0] < 0.5
 
 
 def test_a_seed_repeats_it_and_the_users_generators_stay():

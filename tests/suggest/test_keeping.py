@@ -98,8 +98,8 @@ def test_new_layers_on_both_sides_of_a_backbone_are_new_whatever_they_hold(tmp_p
     assert min(weights(layer)["weight"].std() for layer in (stem, head)) > 0.01
 
 
-@pytest.mark.parametrize("history", ["backward", "cast", "copied", "saved", "redrawn"])
-def test_a_net_that_never_learned_gets_a_whole_new_start(history, tmp_path):
+@pytest.mark.parametrize("history", ["backward", "cast", "copied", "redrawn"])
+def test_a_net_that_never_learned_gets_a_whole_new_start(history):
     net = train(small_cnn()) if history == "redrawn" else small_cnn()
     net.initialize(force_reinit=True)
     with mx.autograd.record():
@@ -110,8 +110,34 @@ def test_a_net_that_never_learned_gets_a_whole_new_start(history, tmp_path):
         initialize(net, mxinit.Xavier(), X)
         net.cast("float64")
     net = copy.deepcopy(net) if history == "copied" else net
-    net = reloaded(net, small_cnn, tmp_path) if history == "saved" else net
     assert "Keep" not in repr(suggest(net, X))
+
+
+@pytest.mark.parametrize("scale", [1, 1e-7])
+def test_what_was_loaded_is_kept_however_untrained_or_faint_it_looks(scale, tmp_path):
+    net = small_cnn()
+    initialize(net, mxinit.Normal(scale), X)
+    net = reloaded(net, small_cnn, tmp_path)
+    before = weights(net)
+    fix(net)
+    assert same(weights(net), before)
+
+
+class Vectors(mx.init.Initializer):
+    def _init_weight(self, name, array):
+        array[:] = mx.nd.arange(array.size).reshape(array.shape).sin()
+
+
+@pytest.mark.parametrize("make", [Vectors, lambda: mx.init.Constant(randn(64, 20))])
+def test_what_an_unknown_initializer_or_an_array_filled_is_kept(make):
+    x, net, module = randn(8, 20), sequence(nn.Dense(64), nn.Dense(4)), bound(small_symbol())
+    net[0].initialize(make())
+    net[1].initialize()
+    net(x)
+    module.init_params(mx.init.Mixed(["fc1_weight", ".*"], [make(), mx.init.Xavier()]))
+    for model, paths in (net, ["0.weight", "1.weight"]), (module, ["fc1_weight", "fc2_weight"]):
+        report = initialize(model, suggest(model, x), force=True)
+        assert [report[path].rule == "kept" for path in paths] == [True, False]
 
 
 @pytest.mark.parametrize("fault", ["faded", "nan"])

@@ -1,3 +1,4 @@
+import gc
 import threading
 
 import mxinit
@@ -293,3 +294,40 @@ def test_one_nan_label_is_seen_though_the_loss_hides_it():
     with mxinit.watch() as watch:
         train(network(), y=np.where(np.arange(len(Y)) == 29 * 32, np.nan, Y))
     assert [(f.kind, f.step) for f in watch.diagnose().findings] == [("non_finite", 29)]
+
+
+@pytest.mark.parametrize("every", [None, 1])
+def test_no_code_of_the_users_runs_more_often_while_they_train(every):
+    def run():
+        mx.random.seed(1)
+        stream, calls = np.random.RandomState(0), []
+
+        class Centred(gluon.Block):
+            centre = 0
+
+            def forward(self, output, label):
+                calls.append(1)
+                self.centre = 0.9 * self.centre + 0.1 * output.detach().mean(axis=0)
+                return LOSS()(output - self.centre, label)
+
+        net = nn.Sequential()
+        net.add(nn.Lambda(lambda x: x + mx.nd.array(stream.randn(*x.shape))), network())
+        return train(net, steps=20, loss=Centred()), len(calls)
+
+    expected = run()
+    with mxinit.watch(every) as watch:
+        assert run() == expected
+    assert kinds(watch) == [] and len(watch.traces) >= (20 if every else 2)
+
+
+def test_memory_is_bounded_where_backward_is_never_called():
+    def arrays():
+        return sum(isinstance(item, mx.nd.NDArray) for item in gc.get_objects())
+
+    net, before = network(), arrays()
+    with mxinit.watch():
+        for _ in range(300):
+            with autograd.record():
+                loss = net(mx.nd.array(X)).square()
+            autograd.grad(loss, [net[0].weight.data()])
+        assert arrays() - before < 60

@@ -1,0 +1,1 @@
+"""Run the user's training script: for real, or as an isolated trial."""

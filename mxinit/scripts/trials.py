@@ -1,0 +1,105 @@
+"""Run the script as an isolated trial, one process at a time, and read what it reports."""
+
+from __future__ import annotations
+
+import json
+import re
+import sys
+import tempfile
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import mxnet as mx
+
+from ..errors import MxinitError
+from ..initializers.config import loads
+from .process import IsolatedProcess, Isolation
+
+_PATIENCE, _LEAST_PATIENCE, _FIRST_PATIENCE = 8, 15, 1800  # times the longest wait; seconds
+_START_TRIAL = (
+    f"import runpy, sys; sys.path[0] = {str(Path(__file__).parents[2])!r}; "
+    "runpy.run_module('mxinit.scripts.trial_child', run_name='__main__')"
+)
+
+
+class Script:
+    """A script with its arguments. `denied` has the paths to which its trials could not write."""
+
+    def __init__(self, words: Sequence[str], isolation: Isolation) -> None:
+        self.words = list(words)
+        self.denied: dict[str, None] = {}
+        self._isolation = isolation
+        self._longest_wait: float | None = None  # for a report, in the trials so far
+
+    def trial(self, init: Any = None, rate_factor: float = 1) -> Iterator[dict[str, Any]]:
+        """The trial's steps, and its lines of `output` and `log`. Closing this ends the trial."""
+        job = {"init": init and init.dumps(), "rate_factor": rate_factor, "suggests": False}
+        patience: float = _FIRST_PATIENCE
+        if self._longest_wait is not None:
+            patience = max(_PATIENCE * self._longest_wait, _LEAST_PATIENCE)
+        return self._messages(job, patience)
+
+    def suggestion(self, skipped_steps: int = 0) -> mx.init.Initializer:
+        """`suggest`, fitted to the script's batches after `skipped_steps`."""
+        job = {"suggests": True, "skipped_steps": skipped_steps}
+        with closing(self._messages(job, _FIRST_PATIENCE)) as messages:  # type: ignore[type-var]
+            return next(loads(message["config"]) for message in messages if "config" in message)
+
+    def notes(self) -> list[str]:
+        """What the user should know about the trials."""
+        if not self.denied:
+            return []
+        more = f" and {len(self.denied) - 3} more" if len(self.denied) > 3 else ""
+        return [f"Trials were denied writing to {', '.join(list(self.denied)[:3])}{more}."]
+
+    def _messages(self, job: dict[str, Any], patience: float) -> Iterator[dict[str, Any]]:
+        last_lines: deque[str] = deque(maxlen=200)
+        ending: dict[str, Any] = {}
+        with tempfile.TemporaryFile("w+", encoding="utf-8") as file:
+            json.dump({**job, "words": self.words}, file)
+            file.seek(0)
+            command = [sys.executable, "-c", _START_TRIAL, str(file.fileno()), "{reports}"]
+            with IsolatedProcess(
+                self._isolation, command, self.words[0], [file.fileno()]
+            ) as process:
+                try:
+                    for message in self._timed(process.messages(patience)):
+                        if "denied" in message:
+                            self.denied[message["denied"]] = None
+                        elif "exit_code" in message or "refused" in message:
+                            ending = ending or message
+                        else:
+                            last_lines.extend([message["output"]] if "output" in message else [])
+                            yield message
+                except TimeoutError:
+                    raise MxinitError(
+                        f"it hangs: it took no step in {patience:.0f} seconds"
+                    ) from None
+        if "refused" in ending:
+            raise MxinitError(ending["refused"])
+        if ending.get("exit_code", 1):
+            raise MxinitError(" ".join([_crash(last_lines, ending), *self.notes()]))
+
+    def _timed(self, messages: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+        last = time.monotonic()
+        for message in messages:
+            if "loss" in message:
+                self._longest_wait = max(self._longest_wait or 0, time.monotonic() - last)
+                last = time.monotonic()
+            yield message
+
+
+def _crash(lines: Sequence[str], ending: dict[str, Any]) -> str:
+    """In the words of the exception, which MXNet follows with a native stack trace."""
+    errors = [line for line in lines if re.match(r"[\w.]*(Error|Exception)\b", line)]
+    said = errors[-1] if errors else f"exit code {ending.get('exit_code')}"
+    if not errors and lines:
+        said += f", after {lines[-1].strip()!r}"
+    hint = ""
+    if re.search("unreachable|name resolution|Connection refused|not known", said):
+        hint = " A trial has no network; if it needs that, pass --allow-network."
+    return f"it crashed: {said[:300].rstrip('.')}.{hint}"

@@ -1,0 +1,121 @@
+"""The part of a watched loop that trains one set of parameters."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from mxnet import gluon
+from mxnet.ndarray import NDArray
+
+from ..arrays import arrays_in
+from ..diagnosis.checks import OF_THE_TRACE
+from ..diagnosis.history import TraceBuffer
+from ..diagnosis.run import Run
+from ..diagnosis.sample import Sample
+from ..model import GluonModel
+from .loop_checks import LoopChecks, non_finite
+from .passes import Pass, mean_of
+
+MOST_TRACES = 200
+_MOST_WAITING_VALUES = 1 << 26  # in the snapshots of the samples that wait to be traced
+
+
+class OptimizerRun:
+    """The steps on one set of parameters, and on any that follow after the same backward pass."""
+
+    def __init__(self, writer: Any) -> None:
+        self.run = Run()
+        self.checks = LoopChecks()
+        self.buffer = TraceBuffer(MOST_TRACES, writer)
+        self.steps = 0
+        self.passes = 0
+        self.turns = 0  # how often it has taken over from another
+        self.non_finite_steps = 0  # in a row
+        self.updated: set[Any] = set()  # the Gluon parameters
+        self.model: Any = None
+        self._waiting: list[Sample] = []  # to be traced
+        self._updates: dict[int, dict[str, float]] = {}  # after their steps
+
+    def add_step(self, passes: list[Pass], loss_scale: float) -> float | None:
+        """Take in the passes of one update. Returns their mean loss, if that is known."""
+        run = self.run
+        run.step = self.steps
+        self.steps += 1
+        self.passes += len(passes)
+        self.model = passes[0].model
+        values = [seen.measure() / loss_scale for seen in passes]
+        for seen, value in zip(passes, values):
+            if "non_finite" not in run.noticed and (source := _source_of_nan(seen, value)):
+                run.noticed["non_finite"] = non_finite(run.step, source, value)
+        loss = sum(values) / len(values)
+        run.is_broken = not math.isfinite(loss)
+        self.non_finite_steps = self.non_finite_steps + 1 if run.is_broken else 0
+        if not passes[0].is_loss:
+            return None
+        run.losses.add(run.step, loss)
+        return loss
+
+    def trace_later(self, sample: Sample) -> None:
+        """Record the layers on a sample with a snapshot, once that cannot disturb the training.
+
+        A copy of the user's own `forward` would still reach their generators and other globals.
+        """
+        assert sample.snapshot
+        self._waiting.append(sample)
+        if not sample.runs_user_code:
+            return self.trace_waiting()
+        size = sum(array.size for array in sample.snapshot.held().values())
+        if len(self._waiting) > min(max(_MOST_WAITING_VALUES // size, 2), MOST_TRACES):
+            del self._waiting[-2::-2]
+        return None
+
+    def trace_waiting(self) -> None:
+        """Record the layers on all the samples that wait for it."""
+        waiting, self._waiting = self._waiting, []
+        first = self.run.first
+        if waiting and first and not self.buffer.traces and first.step < waiting[0].step:
+            self.buffer.add(first.examined(OF_THE_TRACE)[0])
+        for sample in waiting:
+            self.buffer.add(self.run.look(sample))
+            if sample.step in self._updates:
+                self.buffer.add_updates(sample.step, self._updates[sample.step])
+        self._updates.clear()
+
+    def trace_the_present(self) -> None:
+        """Have the last trace show the weights as they are now."""
+        steps = [trace.step for trace in self.buffer.traces] + [s.step for s in self._waiting]
+        if self.run.samples and self.run.step not in steps:
+            self._waiting.append(replace(self.run.samples[-1], step=self.run.step).with_weights())
+
+    def add_updates(self, step: int, updates: dict[str, float]) -> None:
+        """Take in the size of each parameter's update at `step`."""
+        self.run.add_updates(step, updates)
+        self.buffer.add_updates(step, updates)
+        self._updates[step] = updates
+        steps = {sample.step for sample in self._waiting}
+        self._updates = {at: sizes for at, sizes in self._updates.items() if at in steps}
+
+    def opposes(self, other: OptimizerRun) -> bool:
+        """Whether the two take turns, and this one's gradient passes through the other's net."""
+        if other is self or min(self.turns, other.turns) < 2 or not self.run.first:
+            return False
+        model = self.run.first.model
+        if not isinstance(model, gluon.Block):
+            return model.inputs_need_grad and self.passes > self.steps
+        not_updated = set(GluonModel(model).parameters.values()) - self.updated
+        return not other.updated.isdisjoint(not_updated)
+
+
+def _source_of_nan(seen: Pass, loss: float) -> str | None:
+    """A ReLU can turn NaN into 0, so the data is read even if the loss is finite."""
+
+    def has_nan(arrays: list[NDArray]) -> bool:
+        return not all(math.isfinite(mean_of(array)) for array in arrays)
+
+    if math.isfinite(loss):
+        return "data" if has_nan(arrays_in([seen.data[:1], seen.labels[:1]])) else None
+    if has_nan(arrays_in([seen.data[:1], seen.labels])):
+        return "data"
+    return "layer" if has_nan(arrays_in(seen.outputs)) else "loss"

@@ -1,0 +1,188 @@
+"""Group the backward passes of a loop into steps, and give each step to its optimizer's run."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ..diagnosis.history import UpdateMeter
+from ..diagnosis.sample import Sample
+from ..model import open_model
+from .loop_checks import added_gradients
+from .optimizer_run import OptimizerRun
+from .passes import Pass
+from .schedule import Schedule
+
+_MOST_RUNS = 8
+_WHOLE_PASSES = 8  # of one step; of further ones, only the loss is kept
+_MOST_PASSES = 4096  # without an update; then the loop is taken to make its own
+_MOST_PASSES_WITHOUT_A_BLOCK = 32
+
+
+@dataclass
+class _OpenStep:
+    """The backward passes since the last update, and what was noted before them."""
+
+    passes: list[Pass] = field(default_factory=list)
+    meter: UpdateMeter | None = None
+    gradients: list[Any] = field(default_factory=list)  # some of those that are added up
+    is_traced: bool = False
+    sign_of_life: UpdateMeter | None = None  # shows whether the weights change without an update
+
+
+@dataclass(frozen=True)
+class Step:
+    """A finished step. A loop that changes its weights by hand has no `optimizer`."""
+
+    run: OptimizerRun
+    optimizer: Any
+    loss: float | None
+    first_pass: Pass
+    is_amp: bool
+
+
+class Steps:
+    """The `Observer` of a loop. Its two callbacks may stop the loop with `StopTraining`."""
+
+    def __init__(self, schedule: Schedule, writer: Any) -> None:
+        self.schedule = schedule
+        self.runs: dict[Any, OptimizerRun] = {}  # by what they update, the latest last
+        self.before_backward: Callable[[Pass], None] = lambda seen: None
+        self.after_step: Callable[[Step], None] = lambda step: None
+        self._writer = writer
+        self._open = _OpenStep()
+        self._optimizer: Any = self  # the latest
+        self._key: Any = None  # of its run
+        self._snapshots: set[frozenset[str]] = set()  # of which parameters there is a first one
+        self._samples = 0
+        self._measuring: tuple[OptimizerRun, int, UpdateMeter] | None = None
+        self._usual_loss = math.inf
+
+    @property
+    def count(self) -> int:
+        """Stages add up, and runs that take turns count as one."""
+        in_turns = max((run.steps for run in self.runs.values() if run.turns > 1), default=0)
+        return in_turns + sum(run.steps for run in self.runs.values() if run.turns == 1)
+
+    def wants_sample(self) -> bool:
+        """As the schedule says."""
+        return self.schedule.is_due
+
+    def on_prediction(self, model: Any, data: Any) -> None:
+        """Compare the input with those of training."""
+        for run in self.runs.values():
+            if run.model is model and data:
+                run.checks.add_prediction(data[0])
+
+    def on_backward(self, seen: Pass) -> None:
+        """Keep the pass until an update says whose it is."""
+        if self._open.passes and self._is_updated_by_hand():
+            self.close_by_hand()
+        self.measure_update()
+        self.before_backward(seen)
+        self.schedule.count_pass()
+        if not self._open.passes and seen.sample:
+            seen.sample = self._prepared(seen.sample)
+        elif len(self._open.passes) >= _WHOLE_PASSES:
+            value = seen.measure()
+            seen = Pass(seen.model, measure=lambda: value, is_loss=seen.is_loss)
+        self._open.passes.append(seen)
+
+    def _prepared(self, sample: Sample) -> Sample:
+        """Note all that needs the weights and the gradients as they are before the step."""
+        step = self._open
+        self._samples += 1
+        is_eventful = self._samples < 4 or self._usual_loss == math.inf
+        if self.schedule.every or is_eventful or self._samples % 3 == 0:
+            step.meter = UpdateMeter(sample.model)
+        step.gradients = [buffer.copy() for buffer in added_gradients(sample.model)[-2:]]
+        step.is_traced = self.schedule.takes_trace()
+        names = frozenset(open_model(sample.model).device_arrays())
+        is_first = names not in self._snapshots
+        self._snapshots.add(names)
+        return sample.with_weights() if is_first or step.is_traced else sample
+
+    def _is_updated_by_hand(self) -> bool:
+        """Whether the passes so far were steps, and not parts of one that is still to come."""
+        step = self._open
+        count, model = len(step.passes), step.passes[0].model
+        if list(self.runs) == [None] or count >= _MOST_PASSES:
+            return True
+        if self.runs:
+            return False
+        if model is None:
+            return count >= _MOST_PASSES_WITHOUT_A_BLOCK
+        step.sign_of_life = step.sign_of_life or step.meter or UpdateMeter(model)
+        is_power_of_two = count & (count - 1) == 0
+        return is_power_of_two and step.sign_of_life.has_changed()
+
+    def close_by_hand(self) -> None:
+        """Take each open pass for a step of its own."""
+        passes = self._open.passes
+        for seen in passes:
+            self._open.passes = [seen]
+            self.on_update(None, ())
+
+    def on_update(self, optimizer: Any, params: Any, loss_scale: float = 1) -> None:
+        """Finish a step."""
+        step, self._open = self._open, _OpenStep()
+        if not step.passes:  # a second Trainer, after the same backward pass
+            for run in list(self.runs.values())[-1:]:
+                run.updated.update(params)
+            return
+        passes = [seen for seen in step.passes if seen.is_loss] or step.passes
+        run = self._run_of(optimizer, params)
+        loss = run.add_step(passes, loss_scale)
+        if loss is not None:
+            self._watch_for_a_jump(run, loss)
+        first = passes[0]
+        if first.sample:
+            value = first.measure() / loss_scale if first.is_loss else None
+            first.sample = replace(first.sample, step=run.run.step, value=value)
+            self._keep(run, first.sample, step)
+        self.after_step(Step(run, optimizer, loss, first, is_amp=loss_scale != 1))
+
+    def _watch_for_a_jump(self, run: OptimizerRun, loss: float) -> None:
+        if loss > 2 * abs(self._usual_loss):  # the size of the next update will say why
+            self.schedule.sample_next()
+            self._usual_loss = math.inf
+        elif len(self.runs) == 1 and run.run.step % 8 == 0:
+            self._usual_loss = max(run.run.losses.losses[-32:])
+
+    def _run_of(self, optimizer: Any, params: Any) -> OptimizerRun:
+        if optimizer is not self._optimizer:  # a new Trainer, or `load_states`, goes on with a run
+            self._optimizer = optimizer
+            self._key = frozenset(params) or optimizer
+        elif self.runs:
+            return self.runs[self._key]
+        key = self._key
+        if key not in self.runs:
+            self.runs[key] = OptimizerRun(None if self.runs else self._writer)
+            self.runs[key].updated.update(params)
+            self.schedule.restart()
+        elif next(reversed(self.runs)) == key:
+            return self.runs[key]
+        self.runs[key] = self.runs.pop(key)
+        self.runs[key].turns += 1
+        if len(self.runs) > _MOST_RUNS:
+            del self.runs[next(iter(self.runs))]
+        return self.runs[key]
+
+    def _keep(self, run: OptimizerRun, sample: Sample, step: _OpenStep) -> None:
+        run.run.add_sample(sample)
+        run.checks.add_sample(sample)
+        if sample.step:
+            run.checks.add_gradients(step.gradients)
+        if step.meter:
+            self._measuring = run, sample.step, step.meter
+        if step.is_traced:
+            run.trace_later(sample.with_weights())
+
+    def measure_update(self) -> None:
+        """Measure the latest step, now that it has been taken."""
+        if self._measuring:
+            run, step, meter = self._measuring
+            self._measuring = None
+            run.add_updates(step, meter.updates())
