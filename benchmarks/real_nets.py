@@ -1,6 +1,6 @@
 """The nets on which steps are counted, each with its data, optimizer and authors' initializer.
 
-The fitted start is tuned on TUNING alone.
+`suggest` is tuned on TUNING alone.
 """
 
 from functools import partial
@@ -10,7 +10,19 @@ import mxinit
 from mxnet import gluon
 from mxnet.gluon import nn
 
-from benchmarks.real_data import LETTERS, diamonds, fashion, noisy_fashion, text
+from benchmarks.real_data import (
+    LECTURERS,
+    LETTERS,
+    STUDENTS,
+    TOPICS,
+    VOCABULARY,
+    diamonds,
+    fashion,
+    noisy_fashion,
+    ratings,
+    text,
+    words,
+)
 from benchmarks.workloads.nets import Attention, Residual, apply, chain, dense, per_position
 
 GLUON, SMALL, TORCH = mxinit.Uniform(), mxinit.Normal(0.02), mxinit.presets.pytorch()
@@ -202,6 +214,40 @@ def residual_table():
     return chain(nn.Dense(48), *blocks, nn.BatchNorm(), nn.Activation("relu"), nn.Dense(5))
 
 
+def text_cnn():
+    features = swap(), nn.Conv1D(32, 3, activation="relu"), nn.GlobalMaxPool1D()
+    return chain(nn.Embedding(VOCABULARY, 24), *features, nn.Dense(len(TOPICS)))
+
+
+def tagger():
+    return chain(nn.Embedding(VOCABULARY, 24), gluon.rnn.GRU(32, layout="NTC"), per_position(2))
+
+
+def bag_of_words():
+    mean = apply(lambda F, x: F.mean(x, axis=1))
+    return chain(nn.Embedding(VOCABULARY, 32), mean, dense(1, len(TOPICS)))
+
+
+def word_model():
+    return chain(nn.Embedding(VOCABULARY, 24), gluon.rnn.LSTM(32, layout="NTC"), per_position(500))
+
+
+class Recommender(nn.HybridBlock):
+    """The product of a student's vector with a lecturer's, or a `head` on both."""
+
+    def __init__(self, head=None):
+        super().__init__()
+        self.students, self.lecturers = nn.Embedding(STUDENTS, 16), nn.Embedding(LECTURERS, 16)
+        self.head = head
+
+    def hybrid_forward(self, F, pairs):
+        student, lecturer = F.split(pairs, 2, axis=1, squeeze_axis=True)
+        vectors = self.students(student), self.lecturers(lecturer)
+        if self.head is None:
+            return F.sum(vectors[0] * vectors[1], axis=1, keepdims=True)
+        return self.head(F.concat(*vectors))
+
+
 TUNING = {
     "MLP, SGD": (partial(dense, 3, 10, width=128), fashion, "sgd", GLUON),
     "MLP, Adam": (partial(dense, 5, 10), fashion, "adam", TORCH),
@@ -212,20 +258,25 @@ TUNING = {
     "Vision Transformer": (vision_transformer, fashion, "adam", SMALL),
     "LSTM on letters": (partial(recurrent_letters, gluon.rnn.LSTM), text, "adam", TORCH),
     "MLP on a table": (partial(dense, 3, 1), partial(diamonds, "price"), "adam", TORCH),
-}
-SET_ASIDE = {
-    "LayerNorm MLP": (layernorm_mlp, fashion, "adam", TORCH),
     "dropout MLP": (dropout_mlp, fashion, "sgd", KERAS),
     "LeNet": (lenet, fashion, "sgd", GLUON),
-    "VGG": (vgg, fashion, "adam", FAN_OUT),
-    "all-convolutional": (all_convolutional, fashion, "adam", KERAS),
-    "pre-activation ResNet": (preactivation, fashion, "sgd", FAN_OUT),
     "MobileNet": (mobilenet, fashion, "adam", FAN_OUT),
     "mixer": (mixer, fashion, "adam", SMALL),
     "denoiser": (denoiser, noisy_fashion, "adam", TORCH),
+    "CNN on words": (text_cnn, partial(words, "topic"), "adam", GLUON),
+    "GRU tagger": (tagger, partial(words, "capitals"), "adam", mxinit.Xavier()),
+    "matrix factorization": (Recommender, ratings, "adam", mxinit.Normal(0.1)),
+}
+SET_ASIDE = {
+    "LayerNorm MLP": (layernorm_mlp, fashion, "adam", TORCH),
+    "VGG": (vgg, fashion, "adam", FAN_OUT),
+    "all-convolutional": (all_convolutional, fashion, "adam", KERAS),
+    "pre-activation ResNet": (preactivation, fashion, "sgd", FAN_OUT),
     "GRU on rows": (row_reader, fashion, "adam", TORCH),
     "Transformer on letters": (letter_transformer, text, "adam", SMALL),
     "convolutions on letters": (letter_convolutions, text, "sgd", TORCH),
     "residual net on a table": (residual_table, partial(diamonds, "cut"), "adam", TORCH),
+    "bag of words": (bag_of_words, partial(words, "topic"), "adam", KERAS),
+    "LSTM on words": (word_model, partial(words, "next"), "adam", GLUON),
+    "MLP on ratings": (lambda: Recommender(dense(2, 1, width=32)), ratings, "adam", GLUON),
 }
-LONG = ("LayerNorm MLP", "dropout MLP", "LeNet", "residual net on a table")

@@ -137,16 +137,24 @@ class Param:
     trainable: bool = True
     frozen: bool = False  # it could learn, but the user has said that it must not
     parts: tuple[Param, ...] = ()  # the matrices and biases packed into a fused RNN's vector
+    twin: int = 0  # how many parameters before it in the graph have the same `position`
 
     def placed(self, role: str, layer: Layer | None) -> Param:
         """This parameter with a role in a layer."""
-        held = self.own_init, self.trainable, self.frozen, self.parts
+        held = self.own_init, self.trainable, self.frozen, self.parts, self.twin
         return Param(self.name, self.shape, self.dtype, role, self.paths, layer, *held)
 
     @property
     def path(self) -> str:
         """The structural path, or the name where there is none."""
         return self.paths[0] if self.paths else self.name
+
+    @property
+    def position(self) -> tuple[Any, ...]:
+        """What an export has in common with it: its layer's place, its name's ending, its shape."""
+        place = self.layer and (self.layer.index, self.layer.place)
+        ending = re.search(r"([lr]\d+_)?([ih]2[hr]_)?[^_.]*$", self.name)
+        return place, ending and ending[0], self.shape
 
     @property
     def side(self) -> str | None:

@@ -48,7 +48,7 @@ def candidates(
     seed: int,
 ) -> dict[str, Callable[[], mx.init.Initializer]]:
     """For each name, the means to make its config, which keeps what has to be kept."""
-    rules = keep_rules(context.params, context.kept)
+    rules = keep_rules(context.params, context.kept, context.has_positions)
 
     def keeping(init: mx.init.Initializer) -> mx.init.Initializer:
         return Scheme(rules, init) if rules else init
@@ -97,7 +97,7 @@ def _lsuv(context: InitContext, rules: list[Rule], seed: int) -> Scheme:
 
     def scheme(gains: dict[str, float]) -> Scheme:
         choices = {name: Choice(scaled(Orthogonal(), gains.get(name, 1)), "") for name in names}
-        return Scheme(rules + rules_for(params, choices), Orthogonal())
+        return Scheme(rules + rules_for(params, choices, context.has_positions), Orthogonal())
 
     def decide(reached: Reached) -> dict[str, float]:
         return (

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -51,7 +52,19 @@ def read_layers(params: dict[str, Param], graph: Graph, ordered: bool) -> dict[s
             if declared.role == "constant" or (param.role == "input" and declared.own_init):
                 param = replace(param, role=declared.role)
             found.setdefault(param.name, param)
-    return {**found, **{name: param for name, param in params.items() if name not in found}}
+    placed = {**found, **{name: param for name, param in params.items() if name not in found}}
+    return _with_twins_counted(placed, graph)
+
+
+def _with_twins_counted(params: dict[str, Param], graph: Graph) -> dict[str, Param]:
+    """Tell apart the weights of one product, and those of no layer. Any shape may be deferred."""
+    counts: Counter[Any] = Counter()
+    for name in dict.fromkeys([*(node.name for node in graph.nodes if node.is_param), *params]):
+        param = params.get(name)
+        if param and param.role == "weight" and (not param.layer or param.layer.kind == "product"):
+            params[name] = replace(param, twin=counts[param.position[:2]])
+            counts[param.position[:2]] += 1
+    return params
 
 
 def _used_by(node: Node, params: dict[str, Param], index: int | None) -> Iterator[Param]:

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import base64
 import math
-import re
 import reprlib
 from typing import Any
 
 import numpy as np
 
-from ..errors import MxinitError, flag, integer, number
+from ..errors import MxinitError, choice, flag, integer, number
 from ..param import Param
 from ..sampling import subkey
 from .base import Initializer, require_float
@@ -90,18 +89,22 @@ class Fitted(Initializer):
 class Seeded(Initializer):
     """Always the same draw of `init`, as later layers that were fitted to that draw need it.
 
-    The draw depends on `seed` and on the layer's position, so it is the same in an export.
+    The draw depends on `seed`, and `by` on the layer's "position", which is the same in an export,
+    or on the parameter's "path". Without `by` it goes by position too, but cannot tell apart
+    weights of one shape that are packed into one product.
 
-    >>> Seeded("mxinit.lecun", 3)
-    Seeded(init=['mxinit.lecun', {'rnd_type': 'gaussian'}], seed=3)
+    >>> Seeded("mxinit.lecun", 3, by="position")
+    Seeded(init=['mxinit.lecun', {'rnd_type': 'gaussian'}], seed=3, by='position')
     """
 
     random = False
     init: Initializer
     seed: int
+    by: str | None = None
 
-    def __init__(self, init: Any, seed: int = 0) -> None:
-        super().__init__(init=as_formula(init), seed=integer("seed", seed))
+    def __init__(self, init: Any, seed: int = 0, by: str | None = None) -> None:
+        optional = {} if by is None else {"by": choice("by", by, ("position", "path"))}
+        super().__init__(init=as_formula(init), seed=integer("seed", seed), **optional)
         self.__dict__["needs_weight"] = self.init.needs_weight
 
     @property
@@ -115,11 +118,15 @@ class Seeded(Initializer):
 
     def fill(self, out: np.ndarray, param: Param, key: bytes) -> None:
         """Write the values of `init` for a key of its own."""
-        place = param.layer and (param.layer.index, param.layer.place)
-        ending = re.search(r"([lr]\d+_)?([ih]2[hr]_)?[^_.]*$", param.name)  # less any prefix
-        self.init.fill(
-            out, param, subkey(b"%d" % self.seed, (place, ending and ending[0], param.sizes))
-        )
+        self.init.fill(out, param, subkey(b"%d" % self.seed, self._identity(param)))
+
+    def _identity(self, param: Param) -> Any:
+        if self.by == "path":
+            return param.path
+        position = param.position
+        if self.by and position[0] == (None, None):  # the order of the layers is not known
+            return param.path
+        return (*position, param.twin) if self.by and param.twin else position
 
     def std(self, param: Param) -> float | None:
         """That of `init`."""

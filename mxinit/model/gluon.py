@@ -98,6 +98,11 @@ class GluonModel(Model):
         """Whether a parameter waits for its shape."""
         return any(param._deferred_init for param in self.parameters.values())
 
+    def pending_initializer(self, name: str) -> Any:
+        """From the parameter."""
+        deferred = self.parameters[name]._deferred_init
+        return deferred[0] if deferred else None
+
     def finish_deferred(self, params: dict[str, Param]) -> None:
         """Run the waiting initializers, in this thread so that they draw from its generator."""
         waiting = [

@@ -58,6 +58,10 @@ class Model(ABC):
         """Whether an initialization waits for the first forward pass."""
         return False
 
+    def pending_initializer(self, name: str) -> Any:
+        """The initializer that waits for the shape of a parameter, if there is one."""
+        return None
+
     def finish_deferred(self, params: dict[str, Param]) -> None:  # noqa: B027
         """Complete that initialization, now that `params` has the shapes."""
 

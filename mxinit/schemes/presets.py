@@ -65,6 +65,7 @@ class PyTorchDefault(Elementwise):
     """
 
     needs_weight = True
+    spares_upsampling = True
 
     def __init__(self) -> None:
         super().__init__()
@@ -94,6 +95,7 @@ class KerasDefault(FanScaled):
     """
 
     rnd_type, factor_type, numerator = "uniform", "avg", 1.0
+    spares_upsampling = True
 
     def __init__(self) -> None:
         super().__init__()

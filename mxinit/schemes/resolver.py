@@ -14,7 +14,7 @@ from ..initializers.base import Initializer
 from ..initializers.config import as_initializer
 from ..initializers.constant import Constant, Keep
 from ..initializers.distributions import Uniform
-from ..initializers.layer_specific import LSTMBias
+from ..initializers.layer_specific import Bilinear, LSTMBias
 from ..model.origins import is_draw
 from ..param import ROLE_VALUES, Param, on_side
 from .rule import Rule, RuleSet
@@ -133,7 +133,7 @@ class Resolver:
 
     def _by_rules(self, scheme: RuleSet, param: Param) -> Assignment:
         for label, rule in scheme.labels:
-            if rule.matches(param, self.depth):
+            if rule.matches(param, self.depth) and not self._yields(rule.init, param):
                 chosen = Assignment(param, rule.init, label, through=_ours(rule.init))
                 if isinstance(rule.init, RuleSet):
                     chosen = self._choose(rule.init, param)
@@ -143,6 +143,12 @@ class Resolver:
         inner = self._choose(scheme.default, param)
         nested = inner.by_rule and isinstance(scheme.default, RuleSet)
         return replace(inner, origin=f"default, {inner.origin}") if nested else inner
+
+    def _yields(self, init: mx.init.Initializer, param: Param) -> bool:
+        """Whether `init` stands for a framework in which this kernel would be no weight."""
+        if not (getattr(init, "spares_upsampling", False) and param.own_init):
+            return False
+        return isinstance(self._own(param), (Bilinear, mx.init.Bilinear))
 
     def draws(self, names: Iterable[str]) -> set[str]:
         """Those of the parameters that get drawn values, and not given ones."""

@@ -48,6 +48,7 @@ class SchemeBuilder:
         self.small: set[str] = set()
         self.tables: list[str] = []  # that are added to the signal, as positions are
         self.seed: int | None = None  # of every draw, once later layers are fitted to those
+        self.is_regression = False  # the loss has its minimum at targets, and not at infinity
         self.stored = 0  # the number of fitted values
         self.calls: dict[str, list[Node]] = defaultdict(list)
         for node in self.graph.flow:
@@ -104,9 +105,10 @@ class SchemeBuilder:
 
     def scheme(self) -> Scheme:
         """The rules so far. The default resets biases and norm layers, and fills the rest."""
-        rules = keep_rules(self.params, self.context.kept)
+        by_position = self.context.has_positions
+        rules = keep_rules(self.params, self.context.kept, by_position)
         ordered = {name: self.choices[name] for name in self.params if name in self.choices}
-        rules += rules_for(self.params, ordered) + self.extra_rules
+        rules += rules_for(self.params, ordered, by_position) + self.extra_rules
         free = any(not param.layer and not param.own_init for param in self.unknown())
         default: Any = Normal(0.02) if free else Kaiming()
         if self.seed is not None:
@@ -116,7 +118,7 @@ class SchemeBuilder:
             own = {p.name: as_initializer(p.own_init) for p in left if p.role != "constant"}
             random = (name for name in own.keys() - ordered if getattr(own[name], "random", False))
             rules += rules_for(
-                self.params, {name: Choice(own[name], "") for name in sorted(random)}
+                self.params, {name: Choice(own[name], "") for name in sorted(random)}, by_position
             )
             rules = [
                 Rule(self._seeded(rule.init), why=rule.why, **rule.selectors) for rule in rules
@@ -125,7 +127,8 @@ class SchemeBuilder:
         return Scheme(rules, default).with_notes([*self.notes.values()])
 
     def _seeded(self, init: Any) -> Any:
-        return Seeded(init, self.seed or 0) if getattr(init, "random", False) else init
+        by = "position" if self.context.has_positions else "path"
+        return Seeded(init, self.seed or 0, by) if getattr(init, "random", False) else init
 
 
 ZERO = Constant(0)

@@ -38,8 +38,12 @@ def scaled(init: Initializer, factor: float) -> Initializer:
     return type(init)(**{**arguments, key: rounded(gain_value(arguments[key]) * factor)})
 
 
-def rules_for(params: dict[str, Param], choices: dict[str, Choice]) -> list[Rule]:
+def rules_for(
+    params: dict[str, Param], choices: dict[str, Choice], has_positions: bool = True
+) -> list[Rule]:
     """By position wherever that selects the parameter alone, since it survives an export."""
+    if not has_positions:
+        return _by_path(params, choices)
     alike = defaultdict(list)
     for param in params.values():
         alike[_place(param)].append(param)

@@ -2,15 +2,24 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from typing import Any
 
 import mxnet as mx
+import numpy as np
 from mxnet.ndarray import NDArray
 
+from ..arrays import as_numpy, standard_deviation
+from ..graph.nodes import Node, Operator
+from ..initializers.base import Initializer
+from ..initializers.config import as_initializer
+from ..model import GluonModel
+from ..model.origins import is_draw
 from ..replica import Replica, described
 from ..replica.batch import Batch
 from ..schemes.initialize import draw
 from ..schemes.resolver import Resolver
+from ..schemes.rule import RuleSet
 from ..training.objective import Loss, returns_its_loss
 from .keeping import kept_parameters
 
@@ -21,7 +30,9 @@ class InitContext:
     def __init__(self, replica: Replica, batch: Batch, loss: Loss | None, keep: Any) -> None:
         batch.require_finite()
         self.replica, self.batch, self.loss = replica, batch, loss
-        self.graph = replica.run(batch, own_loss=loss is None).graph
+        #: Of each embedding, by the batch.
+        self.rows_read: dict[str, set[float]] = defaultdict(set)
+        self.graph = replica.run(batch, self._note_rows, own_loss=loss is None).graph
         self.params = described(replica, batch)
         self.is_own_loss = loss is None and returns_its_loss(self.graph)
         self.kept = kept_parameters(replica, batch, self.params, keep)
@@ -32,6 +43,12 @@ class InitContext:
             if self.params[name].role == "constant"
         }
 
+    @property
+    def has_positions(self) -> bool:
+        """Whether the order of the layers is known without a pass, so that rules can go by it."""
+        model = self.replica.model
+        return not isinstance(model, GluonModel) or model.takes_symbols
+
     def values(self, init: mx.init.Initializer, seed: int) -> dict[str, NDArray]:
         """The parameters as `initialize(model, init, seed=seed, force=True)` would leave them."""
         sized = {name: param for name, param in self.params.items() if param.known}
@@ -39,3 +56,17 @@ class InitContext:
         mx.random.seed(seed)
         values = {**self._constants, **self.held}
         return {**values, **draw(resolver, values, seed, force=True)}
+
+    def present_std(self, name: str) -> float | None:
+        """The std that the user's own initializer gives a weight, if that is known."""
+        if name in self.held:
+            return standard_deviation(self.held[name])
+        pending = self.replica.model.pending_initializer(name)
+        init = pending and is_draw(pending) and as_initializer(pending)
+        is_formula = isinstance(init, Initializer) and init.random and not isinstance(init, RuleSet)
+        return init.std(self.params[name]) if init and is_formula else None
+
+    def _note_rows(self, node: Node, inputs: list[NDArray], run: Operator) -> list[NDArray]:
+        if node.kind == "embedding" and node.weight:
+            self.rows_read[node.weight].update(np.unique(as_numpy(inputs[0])).tolist())
+        return run(inputs)

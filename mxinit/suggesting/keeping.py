@@ -147,12 +147,14 @@ def _signal(array: NDArray, axis: int) -> float:
     return standard_deviation(values - values.mean(axis=axis, keepdims=True, dtype=np.float64))
 
 
-def keep_rules(params: dict[str, Param], kept: dict[str, str]) -> list[Rule]:
+def keep_rules(
+    params: dict[str, Param], kept: dict[str, str], has_positions: bool = True
+) -> list[Rule]:
     """Few rules that keep just `kept`: by index, which fits an export too, or else by path."""
     others = [p for name, p in params.items() if name not in kept and p.role != "constant"]
     why = f"{len(kept)} parameters keep their values ({', '.join(dict.fromkeys(kept.values()))})"
     indices = {_index(params[name]) for name in kept}
-    if kept and None not in indices and not indices & set(map(_index, others)):
+    if kept and has_positions and None not in indices and not indices & set(map(_index, others)):
         first, last = min(indices), max(indices)
         if len(indices) == last - first + 1:
             return [Rule(Keep(), index=first if first == last else [first, last + 1], why=why)]

@@ -26,6 +26,8 @@ from .scales import OUTPUT_SHARE
 _NORMALIZED_GAIN = 0.5  # before a norm layer the scale sets only how fast a weight turns
 _NEGLIGIBLE = 0.1  # a residual branch that is to be smaller than this starts at zero
 _SMALL, _EXPONENTIAL = 0.1, 1000  # a gain; what a function reaches on the grid if it grows so fast
+_FEW_ROWS = 1 / 3  # of an embedding: if a batch reads less, most rows get few updates
+_LEAST_SIGMA, _MOST_SIGMA = 0.02, 0.1  # of such an embedding
 _LARGEST_HIDDEN_BIAS = 2  # beyond it, the activation that follows hardly sees the signal
 
 
@@ -108,19 +110,9 @@ def embeddings(builder: SchemeBuilder) -> None:
     layers = [calls[0] for calls in builder.calls.values() if calls[0].kind == "embedding"]
     sizes: dict[Node, float] = {}  # of a sum, if one of its terms is not free to be 1
     for layer in layers:
-        name = layer.weight or ""
-        if name in builder.context.kept:
-            sigma = standard_deviation(builder.context.held[name])
-        elif any(
-            call in builder.graph.heads or call.kind != "embedding" for call in builder.calls[name]
-        ):
-            sigma = OUTPUT_SHARE * builder.params[name].sizes[1] ** -0.5
-            builder.choose(
-                name, Normal(rounded(sigma)), "it is a last layer too, so it starts small"
-            )
-        else:
-            continue
-        sizes[_sum_of(builder, layer)] = sigma * _factor_after(builder, layer) or 1
+        sigma = _bound_sigma(builder, layer)
+        if sigma is not None:
+            sizes[_sum_of(builder, layer)] = sigma * _factor_after(builder, layer) or 1
     why = "the same scale as the rest of the embedding"
     for layer in layers:
         if layer.weight and layer.weight not in {*builder.choices, *builder.settled}:
@@ -132,6 +124,42 @@ def embeddings(builder: SchemeBuilder) -> None:
         for table in _tables_added_by(builder, node) if KINDS.get(node.op) == "add" else ():
             builder.tables.append(table)
             builder.choose(table, Normal(rounded(sizes.get(_sum_of(builder, node), 1))), why)
+
+
+def _bound_sigma(builder: SchemeBuilder, layer: Node) -> float | None:
+    """The std of an embedding that cannot be at unit scale."""
+    name, context = layer.weight or "", builder.context
+    if name in context.kept:
+        return standard_deviation(context.held[name])
+    if name in builder.settled:
+        return None
+    reasons = {}
+    if any(call in builder.graph.heads or call.kind != "embedding" for call in builder.calls[name]):
+        sigma = OUTPUT_SHARE * builder.params[name].sizes[1] ** -0.5
+        reasons[sigma] = "it is a last layer too, so it starts small"
+    if _has_rare_rows(builder, name):
+        sigma = float(np.clip(context.present_std(name) or 0, _LEAST_SIGMA, _MOST_SIGMA))
+        reasons[sigma] = "most rows get too few updates to lose the noise of large values"
+        _mark_small_after(builder, layer)
+    if not reasons:
+        return None
+    sigma = min(reasons)
+    builder.choose(name, Normal(rounded(sigma, 2)), reasons[sigma])
+    return sigma
+
+
+def _has_rare_rows(builder: SchemeBuilder, name: str) -> bool:
+    """Whether a batch reads only a few of an embedding's rows."""
+    return len(builder.context.rows_read[name]) < _FEW_ROWS * builder.params[name].sizes[0]
+
+
+def _mark_small_after(builder: SchemeBuilder, layer: Node) -> None:
+    """The layers that read a small signal must not make up for that, up to a norm layer."""
+    reached = {layer}
+    for node in builder.graph.flow:
+        if not node.normalizes and not reached.isdisjoint(node.sources):
+            reached.add(node)
+    builder.small.update(node.weight for node in reached if node.weight)
 
 
 def _sum_of(builder: SchemeBuilder, node: Node) -> Node:
@@ -190,7 +218,7 @@ def multiplied_outputs(builder: SchemeBuilder) -> None:
         ):
             for layer in (x for x in upstream(towers[node]) if x.weight in builder.choices):
                 builder.small.add(layer.weight or "")
-                if layer.kind == "embedding":
+                if layer.kind == "embedding" and not _has_rare_rows(builder, layer.weight or ""):
                     why = "its tower's output is multiplied with another, so it starts small"
                     builder.choose(
                         layer.weight or "", Normal(rounded(layer.shape[-1] ** -0.5)), why

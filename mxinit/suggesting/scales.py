@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections import Counter, defaultdict
 from dataclasses import replace
+from glob import escape
+from typing import Any
 
 import numpy as np
 from mxnet.ndarray import NDArray
@@ -116,7 +118,10 @@ def _first_recurrent(builder: SchemeBuilder, reached: Reached) -> dict[str, floa
     if not size or abs(math.log(size)) < math.log(1.1) or name in builder.settled or not layer:
         return {}
     why = f"{name}: scaled to the data, whose RMS is {size:.3g}"
-    rule = Rule(Orthogonal(rounded(1 / size)), index=layer.index, name=input_glob(name), why=why)
+    place: dict[str, Any] = {"index": layer.index}
+    if not builder.context.has_positions:
+        place = {"path": escape(builder.params[name].path.rpartition(".")[0]) + "*"}
+    rule = Rule(Orthogonal(rounded(1 / size)), name=input_glob(name), why=why, **place)
     builder.extra_rules.insert(0, rule)
     return {name: 1 / size}
 
@@ -214,6 +219,7 @@ def scale_to_task(builder: SchemeBuilder) -> None:
         step, lowest = tail.free_descent(tail.spread_out(constants), [node])
         step = step if lowest < least - abs(least) / 10 else None
         spread = (root_mean_square(step[node]) if step else 1) or 1
+        builder.is_regression |= bool(step)
         prior = np.zeros(1)
         if node.bias and node.bias in builder.settled:
             prior = as_numpy(context.replica.weights[node.bias]).mean(keepdims=True)

@@ -20,6 +20,7 @@ from .chains import long_chains
 from .context import InitContext
 from .fitting import MOST_SAMPLES, fit_to_batches
 from .keeping import ALL_KEPT, keeps_everything
+from .own_scales import keep_healthy_scales
 
 _LEAST_ALIKE = 0.9  # the share of the batches that a fit needs to be of one shape
 _STEPS = (
@@ -35,6 +36,7 @@ _STEPS = (
     scales.wake_zeros,
     scales.scale_to_data,
     scales.scale_to_task,
+    keep_healthy_scales,
 )
 
 

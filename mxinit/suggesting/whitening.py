@@ -23,6 +23,10 @@ _MOST_MISFIT = 2  # the factor by which the output's variance may differ on othe
 
 def whiten(builder: SchemeBuilder, walk: Walk, layer: Node, key: bytes) -> None:
     """Fit a layer's weight and bias, if that holds on samples that it was not fitted to."""
+    after = builder.activation_after(layer)
+    is_rectified = bool(after and after.curve.distortion() > 0.15)
+    if builder.is_regression or (after and not is_rectified):  # there it costs steps
+        return
     param, old = builder.param(layer), builder.values(layer.weight or "")
     blocks = param.blocks(old, per_gate=False)
     if layer.kind == "deconv":  # each input position is spread over the kernel, by one matrix
@@ -38,8 +42,6 @@ def whiten(builder: SchemeBuilder, walk: Walk, layer: Node, key: bytes) -> None:
     fitted, other = (
         np.concatenate(part).reshape(-1, groups, width) for part in (tables[:cut], tables[cut:])
     )
-    after = builder.activation_after(layer)
-    is_rectified = bool(after and after.curve.distortion() > 0.15)
     # With h and -h before a ReLU, nothing of h is lost.
     is_paired = is_rectified and groups == 1 and units % 2 == 0 and layer.kind != "deconv"
     bias = layer.bias if layer.bias not in builder.settled and layer.kind != "deconv" else None
@@ -47,8 +49,7 @@ def whiten(builder: SchemeBuilder, walk: Walk, layer: Node, key: bytes) -> None:
     for group, formula in enumerate(matrices):
         rows = fitted[:, group]
         mean = rows.mean(axis=0, dtype=float).astype(rows.dtype) * bool(bias or is_normalized)
-        power = 0.25 if after and not is_rectified else 0.5  # tanh does best half whitened
-        new = _whitening(rows - mean, units // (1 + is_paired), power, subkey(key, group))
+        new = _whitening(rows - mean, units // (1 + is_paired), subkey(key, group))
         new = np.vstack([new, -new]) if is_paired else new
         size, on_other = (rms((x[:_ROWS] - mean) @ new.T) for x in (rows, other[:, group]))
         if not 1 / _MOST_MISFIT < (on_other / (size or 1)) ** 2 < _MOST_MISFIT:
@@ -75,15 +76,15 @@ def _tables(walk: Walk, layer: Node, width: int) -> list[np.ndarray]:
     return tables
 
 
-def _whitening(rows: np.ndarray, units: int, power: float, key: bytes) -> np.ndarray:
-    """A random rotation of the leading directions, each over a power of its variance.
+def _whitening(rows: np.ndarray, units: int, key: bytes) -> np.ndarray:
+    """A random rotation of the leading directions, each over its std.
 
     The faintest are faded out, since they are mostly noise. A narrow input has few of those.
     """
     count, width = min(max(units, 4), *rows.shape), rows.shape[1]
     variances, directions = principal(rows, count, key)
     faint = min(width / 20_000, 0.01) * width * rms(rows) ** 2 or 1
-    white = directions * (variances**0.5 / (variances + faint) ** (power + 0.5))
+    white = directions * (variances**0.5 / (variances + faint))
     return orthogonal(units, count, rows.dtype, key) @ white.T
 
 

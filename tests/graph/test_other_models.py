@@ -64,7 +64,7 @@ def test_control_flow_in_an_export(tmp_path):
         assert getattr(trace[0], statistic) == pytest.approx(
             getattr(record(net, x)[0], statistic), rel=1e-4
         )
-    report = initialize(block, suggest(block, x), force=True)
+    report = initialize(block, suggest(block, x, keep=[]), force=True)
     assert {r.name: r.fan_in for r in report.rows} == {r.name: r.fan_in for r in expected.rows}
 
 

@@ -309,4 +309,4 @@ report = mxinit.calibrate(old, mx.nd.random.randn(2, 32, 4, 4))
 old.initialize(mxinit.Kaiming(), force_reinit=True)
 print([row.status for row in report.rows], round(old[0].weight.data().asnumpy().var() * 64))
 """
-    assert python("-c", code) == "['loaded or set', 'calibrated'] 1\n"
+    assert python("-c", code) == "['loaded or set', 'loaded or set'] 1\n"

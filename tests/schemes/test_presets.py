@@ -132,3 +132,19 @@ def test_keras_preset():
     np.testing.assert_allclose(recurrent.T @ recurrent, np.eye(20), atol=1e-5)
     assert values["1._unfused.0.i2h_bias"].tolist() == [0] * 20 + [1] * 20 + [0] * 40
     assert sum(array.sum() for path, array in values.items() if "bias" in path) == 20
+
+
+@pytest.mark.parametrize("preset", [mxinit.presets.pytorch, mxinit.presets.keras])
+def test_an_upsampling_kernel_stays_bilinear(preset):
+    settings = {"scale": 2, "sample_type": "bilinear", "num_filter": 3, "num_args": 2}
+    up = mx.sym.UpSampling(mx.sym.var("data"), mx.sym.var("up_weight"), **settings)
+    module, ones = mx.mod.Module(up, label_names=[]), mx.nd.ones((1, 3, 4, 4))
+    module.bind([("data", ones.shape)])
+    module.init_params(preset())
+    module.forward(mx.io.DataBatch([ones]), is_train=False)
+    layer = mx.gluon.nn.Conv2DTranspose(
+        3, 4, 2, 1, groups=3, use_bias=False, weight_initializer="bilinear"
+    )
+    layer.initialize(preset())
+    for output in (module.get_outputs()[0], layer(ones)):
+        np.testing.assert_allclose(output.asnumpy()[..., 1:-1, 1:-1], 1, atol=1e-5)

@@ -65,14 +65,14 @@ def test_layers_of_every_kind(layer, shape, array):
 
 
 @pytest.mark.parametrize(
-    "name", ["LSTM, 1 layer", "post-norm, 4 layers", "Module, classes", "linear head"]
+    "name", ["LSTM, 1 layer", "post-norm, 4 layers", "Module, classes", "linear head", "forecaster"]
 )
 def test_the_start_beats_a_constant_before_any_step_whatever_the_draw(name):
     work = WORKLOADS[name]
     model = work.make()
     scheme = suggest(model, batches=work.batches(), loss=work.loss)
     initialize(model, mxinit.loads(scheme.dumps()), *work.task()[0], seed=5, force=True)
-    assert work.held_out_loss(model) < work.constant_loss() + 0.02 * name.startswith("post")
+    assert work.held_out_loss(model) < work.constant_loss()
     assert len(str(scheme).splitlines()) < 45
 
 
@@ -167,3 +167,90 @@ def test_a_fit_is_not_made_on_one_of_several_buckets():
     task = {"loss": gluon.loss.SoftmaxCELoss()}
     assert "fitted" in suggest(model, batches=batches(3), **task).dumps()
     assert "fitted" not in suggest(model, batches=batches(3, 5), **task).dumps()
+
+
+class Packed(gluon.HybridBlock):
+    def __init__(self):
+        super().__init__()
+        self.first, self.head = nn.Dense(8, flatten=False), nn.Dense(2)
+        self.q, self.k, self.v = (self.params.get(f"{n}_weight", shape=(8, 8)) for n in "qkv")
+        self.a, self.b = (self.params.get(f"{n}_weight", shape=(1, 5, 8)) for n in "ab")
+
+    def hybrid_forward(self, F, x, q, k, v, a, b):
+        hidden = F.broadcast_mul(F.broadcast_add(self.first(x), a), b)
+        packed = F.concat(q, k, v, dim=0)
+        return self.head(
+            F.FullyConnected(hidden, packed, num_hidden=24, no_bias=True, flatten=False)
+        )
+
+
+@pytest.mark.parametrize("is_suggested", [False, True])
+def test_no_two_parameters_get_the_same_draw_and_an_export_gets_the_same(is_suggested, tmp_path):
+    net, xs = Packed(), [randn(32, 5, 6) for _ in range(20)]
+    init = mxinit.Seeded(mxinit.Normal(), by="position")
+    if is_suggested:
+        init = suggest(net, batches=[(x, x[:, 0, 0] > 0) for x in xs], loss=CE)
+    net.initialize(init.dumps())
+    block = imported(*export(net, xs[0], tmp_path))
+    assert len({weights(net)[name].tobytes() for name in "qkvab"}) == 5
+    if not is_suggested:
+        initialize(block, init, xs[0], force=True)
+        np.testing.assert_array_equal(block(xs[0]).asnumpy(), net(xs[0]).asnumpy())
+
+
+def test_stored_text_keeps_its_draws():
+    net = Packed()
+    initialize(net, '["mxinit.seeded", {"init": "mxinit.normal", "seed": 0}]', randn(2, 5, 6))
+    assert (weights(net)["q"] == weights(net)["k"]).all()
+
+
+@pytest.mark.parametrize(("own", "expected"), [(None, 0.02), (0.05, 0.05), (1, 0.1)])
+def test_an_embedding_with_rare_rows_starts_small_and_no_layer_makes_up_for_it(own, expected):
+    net = chain(nn.Embedding(3000, 16), nn.Dense(32, "relu"), nn.Dense(2))
+    if own:
+        net.initialize(mx.init.Normal(own))
+    ids = mx.nd.array(np.random.randint(3000, size=(20, 32, 4)))
+    initialize(net, suggest(net, batches=[(x, x[:, 0] % 2) for x in ids], loss=CE), force=True)
+    assert weights(net)["0.weight"].std() == pytest.approx(expected, rel=0.05)
+    assert max(weights(net)[f"{i}.weight"].std() for i in (1, 2)) < 0.4
+
+
+@pytest.mark.parametrize(("depth", "is_kept"), [(2, True), (12, False)])
+def test_a_regression_keeps_the_users_scales_while_the_signal_is_healthy(depth, is_kept):
+    net, x = dense(depth, 1), randn(128, 64)
+    net.initialize(mx.init.Normal(0.08))
+    initialize(net, suggest(net, x, label=x[:, :1], loss=gluon.loss.L2Loss()), force=True)
+    assert (weights(net)["1.weight"].std() == pytest.approx(0.08, rel=0.1)) == is_kept
+
+
+class Imperative(gluon.Block):
+    def __init__(self):
+        super().__init__()
+        self.output, self.body = nn.Dense(3, in_units=8), nn.Dense(8, "tanh", in_units=8)
+
+    def forward(self, x):
+        return self.output(self.body(x))
+
+
+class Hybrid(nn.HybridSequential):
+    def __init__(self):
+        super().__init__()
+        self.body, self.output = nn.Dense(8, "tanh", in_units=8), nn.Dense(3, in_units=8)
+
+
+@pytest.mark.parametrize("make", [Imperative, Hybrid])
+@pytest.mark.parametrize("is_for_the_head", [False, True])
+def test_the_config_goes_where_the_users_initializer_was(make, is_for_the_head):
+    def model():
+        net = make()
+        if is_for_the_head:
+            net.body.initialize(mx.init.Constant(mx.nd.eye(8)))
+        return net
+
+    x, net, expected = randn(20, 32, 8), model(), model()
+    text = suggest(
+        model(), batches=[(part, part[:, :3].argmax(axis=1)) for part in x], loss=CE
+    ).dumps()
+    (net.output if is_for_the_head else net).initialize(mxinit.loads(text))
+    initialize(expected, text, x[0])
+    assert same(weights(net), weights(expected))

@@ -158,7 +158,7 @@ def test_changes_no_weight_and_fits_the_export(tmp_path, array):
     block = imported(*export(net, x, tmp_path))
     before, scheme = weights(net), suggest(net, x)
     assert same(weights(net), before)
-    assert suggest(block, x) == scheme
+    assert suggest(block, x, keep=[]) == scheme
     initialize(block, scheme, force=True)
     assert 0.1 < block(x).asnumpy().std() < 10
 
