@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import io
-import itertools
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +19,11 @@ __all__ = ["comparison", "depth", "histograms", "report", "training"]
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLORS = ("#D55E00", "#0072B2", "#009E73", "#E69F00", "#CC79A7", "#56B4E9")
+_USUAL_COLORS = {
+    "as it is": "#000000",
+    **dict(zip(("suggest", "Xavier", "Kaiming", "LSUV"), COLORS)),
+}
+_OTHER_COLORS = (*COLORS[4:], "#882255", "#999933", "#332288", "#888888", "#44AA99")
 _STATISTICS = ("signal", "std", "mean", "dead", "saturated", "grad_std")
 _MOST_PANELS, _MOST_NAMES, _MOST_LINES = 12, 20, 4
 
@@ -155,7 +160,8 @@ def training(recorded: Any, statistics: Sequence[str] = ("signal", "grad_std", "
     if count > len(statistics):
         losses = np.array(losses, dtype=float)
         finite = np.where(np.isfinite(losses), losses, np.nan)
-        axes[0].plot(loss_steps, finite, ".-", markersize=1, linewidth=0.7, color="0.2")
+        axes[0].plot(loss_steps, finite, ".-", markersize=1, linewidth=0.7, color="0.75")
+        axes[0].plot(loss_steps, _smoothed(finite), color="0.1")
         axes[0].set(title="loss", xlabel="step")
         _fit_scale(axes[0], losses)
     for ax, statistic in zip(axes[count - len(statistics) :], statistics):
@@ -186,40 +192,69 @@ def _draw_layers(ax: Any, statistic: str, steps: list[int], names: list[str], ta
 
 
 def comparison(result: Any) -> Figure:
-    """Each start's loss curve at its best rate, and its loss against the rate.
+    """Each initializer's smoothed loss at its best learning rate, and its loss against that rate.
 
     The rates are compared after the steps of the first round, which all of them took. A run that
-    diverges, or by then is worse than at its start, is a cross at the top.
+    has blown up by then is a cross at the top.
     """
     if not isinstance(result, Comparison):
         raise MxinitError(f"expected a Comparison, not {type(result).__name__}")
     figure, ((curves, rates),) = new_figure(1, 2, (10, 3.8))
     rows = [row for row in result.rows if row.curves]
-    trials = {row.name: [Trial("", r, list(c)) for r, c in row.curves.items()] for row in rows}
-    sound = [trial for group in trials.values() for trial in group if not trial.diverges]
-    steps = min((len(trial.losses) for trial in sound), default=1)
-    usual = np.median([trial.losses[0] for trial in sound] or [np.inf])
-    ceiling, labels, drawn = usual + abs(usual) / 2, [], [np.empty(0)]
-    for color, row in zip(itertools.cycle(COLORS), rows):
-        rate = row.rate or row.rate_factor
-        labels.append(f"{row.name}, {rate:g}" if rate else f"{row.name}, diverged")
-        losses = np.array(row.curves.get(rate or 0, [np.nan]))
-        window = np.ones(max(len(losses) // 25, 1))
-        smooth = np.convolve(losses, window / len(window), "valid")
-        curves.plot(np.arange(len(smooth)) + len(window) // 2, smooth, color=color)
-        scores = np.array([np.inf if t.diverges else t.score(steps) for t in trials[row.name]])
-        tried, is_lost = np.array(list(row.curves)), ~(scores < ceiling)
-        rates.plot(tried, np.where(is_lost, np.nan, scores), "o-", color=color, markersize=4)
-        top = np.full(is_lost.sum(), 0.98 - 0.03 * rows.index(row))
-        rates.plot(tried[is_lost], top, "x", color=color, transform=rates.get_xaxis_transform())
-        drawn.append(scores[~is_lost])
-    curves.set(title="Training loss, at each start's best rate", xlabel="step")
-    rate_name = "factor on the script's rate" if result.best.rate_factor else "learning rate"
-    rates.set(title=f"Loss after {steps} steps (× fails)", xlabel=rate_name, xscale="log")
+    colors = _colors_of([row.name for row in rows])
+    steps = min(result.measures, default=1)
+    labels, drawn = [], [np.empty(0)]
+    for place, row in enumerate(rows):
+        rate, color = row.rate or row.rate_factor, colors[row.name]
+        is_second = any(other.name == row.name for other in rows[:place])
+        labels.append(f"{row.name}, {rate:g}" if rate else row.name)
+        only = next(iter(row.curves.values())) if row.steps else [np.nan]
+        losses = row.curves.get(rate or 0, only)
+        curves.plot(_smoothed(losses), "--" if is_second else "-", color=color)
+        if not is_second:
+            drawn.append(_draw_rates(rates, row.curves, steps, color, 0.98 - 0.03 * place))
+    curves.set(title="Training loss, smoothed, at each one's best rate", xlabel="step")
+    is_script = any(row.rate_factor for row in rows)
+    rate_name = "factor on the script's learning rate" if is_script else "learning rate"
+    rates.set(title=f"Loss after {steps} steps (× blew up)", xlabel=rate_name, xscale="log")
     _fit_scale(curves, np.concatenate([[], *(line.get_ydata() for line in curves.lines)]))
     _fit_scale(rates, np.concatenate(drawn))
     _legend(curves, curves.lines, labels)
     return figure
+
+
+def _draw_rates(
+    ax: Any, curves: dict[float, Any], steps: int, color: str, top: float
+) -> np.ndarray:
+    """Returns the losses that it has drawn."""
+    tried = np.array(list(curves))
+    scores = np.array(
+        [Trial("", rate, list(losses)).score(steps) for rate, losses in curves.items()]
+    )
+    is_lost = np.isinf(scores)
+    ax.plot(tried, np.where(is_lost, np.nan, scores), "o-", color=color, markersize=4)
+    crosses = np.full(is_lost.sum(), top)
+    ax.plot(tried[is_lost], crosses, "x", color=color, transform=ax.get_xaxis_transform())
+    return scores[~is_lost]
+
+
+def _colors_of(names: Sequence[str]) -> dict[str, str]:
+    """A name has the same colour in every plot, unless another name in this one has that too."""
+    colors = {name: _USUAL_COLORS[name] for name in names if name in _USUAL_COLORS}
+    for name in sorted(set(names) - set(colors)):
+        first = zlib.crc32(name.encode(errors="replace")) % len(_OTHER_COLORS)
+        choices = _OTHER_COLORS[first:] + _OTHER_COLORS[:first]
+        colors[name] = next(
+            (color for color in choices if color not in colors.values()), choices[0]
+        )
+    return colors
+
+
+def _smoothed(losses: Any) -> np.ndarray:
+    """Each loss as the mean of those around it, in a window that widens with the step."""
+    values = np.array(losses, dtype=float)
+    reaches = np.arange(len(values)) // 6
+    return np.array([values[i - reach : i + reach + 1].mean() for i, reach in enumerate(reaches)])
 
 
 def report(result: Any) -> Figure:

@@ -22,6 +22,10 @@ class Table:
     def _cells(self) -> Sequence[Sequence[Any]]:
         raise NotImplementedError
 
+    def _headline(self) -> str:
+        """The line above the table."""
+        return ""
+
     def _notes(self) -> Sequence[str]:
         """The lines below the table."""
         return ()
@@ -37,17 +41,19 @@ class Table:
         return tabulate(rows, self._columns(), style, disable_numparse=True, maxcolwidths=wrapped)
 
     def __repr__(self) -> str:
-        return "\n".join(filter(None, [self._render("simple"), *self._notes()]))
+        return "\n".join(filter(None, [self._headline(), self._render("simple"), *self._notes()]))
 
     def _repr_html_(self) -> str:
-        return self._render("html") + "".join(f"<p>{escape(note)}</p>" for note in self._notes())
+        above = f"<p>{escape(self._headline())}</p>" if self._headline() else ""
+        below = "".join(f"<p>{escape(note)}</p>" for note in self._notes())
+        return above + self._render("html") + below
 
 
 def find(rows: Sequence[Any], field: str, wanted: str | int) -> Any:
-    """The row at a position, or the one whose `field` is `wanted`."""
+    """The row at a position, or the first whose `field` is `wanted`."""
     if not isinstance(wanted, str):
         return rows[wanted]
-    by_field = {getattr(row, field): row for row in rows}
+    by_field = {getattr(row, field): row for row in reversed(rows)}
     if wanted not in by_field:
         raise MxinitError(f"no row has the {field} {wanted!r}.{nearest(wanted, by_field)}")
     return by_field[wanted]

@@ -104,8 +104,10 @@ def _add_run(commands: Any) -> None:
 def _add_compare(commands: Any, has_script: bool) -> None:
     parser = commands.add_parser(
         "compare",
-        help="train a SCRIPT.py or a saved model briefly, to find the start and the rate",
-        epilog="Exit code: 0 if a start learns, 1 if none does, 2 on bad input.",
+        help="train a SCRIPT.py or a saved model briefly, to find the initializer and learning rate",
+        description="Train a script briefly, to find its best initializer and learning rate. For a "
+        "saved model in place of a script, see: mxinit compare MODEL --help",
+        epilog="Exit code: 0 if a candidate learns, 1 if none does, 2 on bad input.",
     )
     parser.set_defaults(run=compare_script if has_script else compare_starts)
     add, shown = parser.add_argument, "(default: %(default)s)"
@@ -121,6 +123,9 @@ def _add_compare(commands: Any, has_script: bool) -> None:
     add("--plot", type=Path, default="comparison.png", metavar="FILE", help=f"the curves {shown}")
     if has_script:
         add("--json", action="store_true", help="print JSON in place of text")
+        add = parser.add_mutually_exclusive_group().add_argument
+        add("--maximize", metavar="REGEX", help="its group is a validation figure in the output")
+        add("--minimize", metavar="REGEX", help="the same, where less is better")
         return _add_script(parser)
     _add_task(parser)
     add("--data", type=Path, action="append", required=True, metavar="NPY", help="once per input")
@@ -152,10 +157,16 @@ def _reproduce(args: argparse.Namespace) -> int:
     return OK
 
 
+def _is_about_a_script(words: list[str]) -> bool:
+    """Whether `compare` is to take a script's options, and not those of a saved model."""
+    has_operand = any(not word.startswith("-") for word in words[1:])
+    return not has_operand or any(word.endswith(".py") for word in words)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit code."""
     words = sys.argv[1:] if argv is None else list(argv)
-    args = _parser(any(word.endswith(".py") for word in words)).parse_args(words)
+    args = _parser(_is_about_a_script(words)).parse_args(words)
     try:
         code = args.run(args)
         sys.stdout.flush()

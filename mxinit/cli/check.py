@@ -8,9 +8,8 @@ from dataclasses import replace
 
 import mxnet as mx
 
-from ..diagnosis.diagnose import diagnose
-from ..diagnosis.findings import OF_THE_START, Diagnosis
-from ..diagnosis.verdict import NEEDS_A_LOSS, NEEDS_AN_OPTIMIZER
+from ..diagnosis.diagnose import NEEDS_A_LOSS, NEEDS_AN_OPTIMIZER, diagnose
+from ..diagnosis.findings import OF_THE_INITIALIZATION, Diagnosis
 from ..errors import MxinitError
 from ..initializers.config import load
 from ..model import open_model
@@ -83,9 +82,20 @@ def check(args: Namespace) -> int:
         )
     if after:
         print(f"\nWrote {args.suggest}. Apply it with mxinit.initialize. With it:\n{after}")
-    elif before.findings and before.findings[0].kind in OF_THE_START:
-        print("Add --suggest init.json to get a config that should fix it.")
+    elif before.findings and before.findings[0].kind in OF_THE_INITIALIZATION:
+        print(_offer(job, before, args.keep))
     return int(not before.ok)
+
+
+def _offer(job: Job, before: Diagnosis, keep: list[str] | None) -> str:
+    """The options for a config, if one does remove the first finding. This rewrites the net."""
+    for option, kept in (("", keep), (" --keep ''", [])):
+        config = suggest(job.net, *job.data, label=job.label, loss=job.loss, keep=kept)
+        initialize(job.net, config, *job.data, seed=0, force=True)
+        if all(finding.kind != before.findings[0].kind for finding in _diagnosis(job).findings):
+            remark = " That drops the loaded weights." if option else ""
+            return f"Add --suggest init.json{option} to get a config that removes it.{remark}"
+    return "The config of --suggest would not remove it."
 
 
 def _diagnosis(job: Job) -> Diagnosis:

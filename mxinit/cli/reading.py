@@ -18,7 +18,7 @@ import numpy as np
 from mxnet import gluon
 
 from ..errors import MxinitError, cause, located, nearest
-from ..graph.nodes import KINDS, Node, from_json, to_json, upstream
+from ..graph.nodes import KINDS, Node, from_json, to_json, upstream, variable_attrs
 from ..model import open_model
 from ..param import Param, role_from_name
 from ..replica import describe
@@ -57,7 +57,7 @@ def load_model(source: str) -> tuple[gluon.Block, list[Node], Node | None]:
                 block = gluon.SymbolBlock(symbol, [mx.sym.var(node.name) for node in inputs])
         except (mx.MXNetError, AssertionError, LookupError, TypeError) as error:
             raise MxinitError(f"MXNet cannot load this symbol: {cause(error)}") from error
-    for name, attrs in symbol.attr_dict().items():
+    for name, attrs in variable_attrs(symbol).items():
         if name in block.params and attrs.get("__dtype__") == "1":
             block.params[name].dtype = "float64"
     return block, inputs, loss_layer

@@ -10,14 +10,17 @@ import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ..comparing.candidates import AS_IT_IS
+from ..diagnosis.findings import Diagnosis
 from ..errors import MxinitError, integer, located, number
 from ..files import write_text
 from ..initializers.config import load
 from ..scripts.process import Isolation
-from ..scripts.race import ScriptRace
+from ..scripts.race import Figure, ScriptRace
 from ..scripts.session import Session
 from ..scripts.trials import Script
 from ..watching.steps import Step
@@ -56,8 +59,8 @@ def run(args: Namespace) -> int:
         session.say = lambda line: say(f"--init: {line}")
         code = session.run(words)
         files.enter_context(_without_logging())
-        result = watch.diagnose()
-        say(f"{args.script}\n{result}")
+        result, lines = _with_commands(watch.diagnose(), args)
+        say("\n".join([args.script, str(result), *lines]))
         if report:
             write_text(report, json.dumps(result.to_dict()))
         if plot and watch.traces:
@@ -65,6 +68,32 @@ def run(args: Namespace) -> int:
         elif plot:
             say(f"{args.plot} was not written, as no layer was recorded")
     return code or int(not result.ok)
+
+
+def _with_commands(result: Diagnosis, args: Namespace) -> tuple[Diagnosis, list[str]]:
+    """The verdict with the line to type for each remedy, and those lines, which a table wraps."""
+    findings = []
+    lines: dict[str, None] = {}
+    for finding in result.findings:
+        if finding.remedy:
+            init = finding.remedy["init"] or args.init
+            line = _command(args, init, args.rate_factor * finding.remedy["rate_factor"])
+            finding = replace(finding, message=f"{finding.message} Run: {line}")
+            lines[f"Run it with the remedy:\n  {line}"] = None
+        findings.append(finding)
+    return replace(result, findings=tuple(findings)), list(lines)
+
+
+def _command(args: Namespace, init: Any, rate_factor: float) -> str:
+    words = ["mxinit", "run"]
+    if init:
+        words += ["--init", str(init)]
+    if rate_factor != 1:
+        words += ["--rate-factor", f"{rate_factor:g}"]
+    if init == "suggest":
+        words += ["--allow-network"] if args.allow_network else []
+        words += ["--no-isolation"] if args.no_isolation else []
+    return shlex.join([*words, *_words(args)])
 
 
 def _initializer(args: Namespace, say: Callable[[str], None]) -> Any:
@@ -122,26 +151,34 @@ def _writer(folder: Path) -> Any:
 
 def compare_script(args: Namespace) -> int:
     """Print the comparison and write its files. Returns the exit code."""
-    words, inits = _words(args), {str(path): load(path) for path in args.init}
+    inits = {str(path): load(path) for path in args.init}
+    steps = integer("--steps", args.steps, least=40)
+    figure = Figure.of(args.maximize, args.minimize)
     check_outputs(args.plot, args.out, args.script, args.init)
     with ended_by_signals():
-        result = ScriptRace(_script(args), inits).run(integer("--steps", args.steps, least=40))
+        race = ScriptRace(_script(args), inits, figure)
+        result = race.run(steps)
+    best = result.best
     config = args.out if result.learns else None
-    write_outputs(args.plot, lambda plot: plot.comparison(result), config, result.best.init)
-    line = [
-        "mxinit",
-        "run",
-        "--init",
-        str(args.out),
-        "--rate-factor",
-        f"{result.best.rate_factor or 1:g}",
-        *words,
-    ]
+    write_outputs(args.plot, lambda plot: plot.comparison(result), config, best.init)
+    init = None if best.name == AS_IT_IS else args.out
+    command = _command(args, init, best.rate_factor or 1)
     if args.json:
-        print(json.dumps({**result.to_dict(), "command": shlex.join(line) if config else None}))
-    else:
-        print(result, *[f"Train with it:\n  {shlex.join(line)}"] * result.learns, sep="\n")
+        print(json.dumps({**result.to_dict(), "command": command if result.learns else None}))
+        return int(not result.learns)
+    print(result)
+    if result.learns and (init or best.rate_factor != 1):
+        print(f"Train with it:\n  {command}\nTo keep it, edit the script:")
+        print(*_edits(init, best.rate_factor or 1, race.learning_rate), sep="\n")
     return int(not result.learns)
+
+
+def _edits(config: Path | None, rate_factor: float, learning_rate: float | None) -> Iterator[str]:
+    if config:
+        yield f"  import mxinit, and initialize with mxinit.load({str(config)!r})"
+    if learning_rate:
+        was = "as it is" if rate_factor == 1 else f"in place of {learning_rate:g}"
+        yield f"  learning rate {learning_rate * rate_factor:.3g}, {was}"
 
 
 def _words(args: Namespace) -> list[str]:

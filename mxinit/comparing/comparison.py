@@ -13,7 +13,7 @@ from ..tables import Table, find, plain
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
-    """One start at its best rate. Losers stop early, so each `loss` is after its own `steps`."""
+    """One initialization at its best learning rate. Losers stop early, so each `loss` is after its own `steps`."""
 
     name: str
     init: Any = field(repr=False)  # for mxinit.initialize
@@ -25,6 +25,7 @@ class Candidate:
     error: str | None = None  # why it could not be trained
     unseen_loss: float | None = None  # on samples that it had not trained on; it ranks the rows
     rate_factor: float | None = None  # for a script, in the place of `rate`
+    scores: dict[int, float] = field(default_factory=dict)  # by the steps of each round that it ran
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -36,6 +37,8 @@ class Comparison(Table):
     steps: int  # taken by all trials together
     notes: tuple[str, ...] = ()
     diagnosis: Diagnosis | None = None
+    measures: dict[int, str] = field(default_factory=dict)  # what each round was scored by
+    own: Candidate | None = None  # the user's own initialization at their own learning rate
 
     @property
     def best(self) -> Candidate:
@@ -54,6 +57,7 @@ class Comparison(Table):
             {
                 **{key: plain(value) for key, value in vars(row).items()},
                 "init": row.init and json.loads(row.init.dumps()),
+                "scores": [{"steps": at, "score": plain(x)} for at, x in row.scores.items()],
                 "curves": [
                     {"rate": r, "losses": plain(losses)} for r, losses in row.curves.items()
                 ],
@@ -62,41 +66,57 @@ class Comparison(Table):
         ]
         diagnosis = self.diagnosis.to_dict() if self.diagnosis else None
         summary = {"learns": self.learns, "steps": self.steps, "notes": list(self.notes)}
+        summary["result"] = self._headline()
         return {"best": self.best.name, "rows": rows, **summary, "diagnosis": diagnosis}
 
+    def _headline(self) -> str:
+        best, own = self.best, self.own
+        if not self.learns:
+            return "Nothing learns: no candidate does better than a constant output."
+        if own and _is_same_pair(best, own):
+            rivals = len(self.rows) > 1 or len(best.curves) > 1
+            return f"Keep yours: {'no candidate is clearly better' if rivals else 'mxinit cannot tell'}."
+        result = f"Best: {best.name}"
+        if best.rate:
+            result += f", at a learning rate of {best.rate:g}"
+        elif best.rate_factor:
+            result += f", at {best.rate_factor:g} times the script's learning rate"
+        if not own:
+            return f"{result}."
+        yours = f"{own.scores[best.steps]:.4g}" if best.steps in own.scores else "blown up"
+        score = f"{self.measures[best.steps]} is {best.scores[best.steps]:.4g}"
+        return f"{result}. After {best.steps} steps its {score}, and yours is {yours}."
+
     def _columns(self) -> Sequence[str]:
-        if self.best.rate_factor:
-            return ("start", "rate factor", "training loss", "after steps", "diverges from")
+        is_script = any(row.rate_factor for row in self.rows)
+        rounds = [f"{measure} at {steps}" for steps, measure in self.measures.items()]
         return (
-            "start",
-            "best rate",
-            "unseen loss",
-            "training loss",
-            "after steps",
+            "initializer",
+            "rate factor" if is_script else "best rate",
+            *rounds,
             "diverges from",
         )
 
     def _cells(self) -> Sequence[Sequence[Any]]:
+        rows = list(self.rows)
+        if self.own and not any(_is_same_pair(row, self.own) for row in rows):
+            rows.append(self.own)
         cells = []
-        for row in self.rows:
-            result = [row.rate or row.rate_factor, row.unseen_loss, row.loss, row.steps]
-            failure = [None, "failed" if row.error else "diverged", None, None]
-            if self.best.rate_factor:  # a script has no held-out samples
-                del result[1], failure[2]
-            cells.append([row.name, *(result if row.steps else failure), row.diverges_from])
+        for row in rows:
+            scores: list[Any] = [row.scores.get(steps) for steps in self.measures]
+            if not row.steps:
+                scores[0] = "failed" if row.error else "diverged"
+            cells.append([row.name, row.rate or row.rate_factor, *scores, row.diverges_from])
         return cells
 
     def _notes(self) -> Sequence[str]:
-        failures = [f"{row.name} failed: {row.error}" for row in self.rows if row.error]
-        if self.learns:
-            rate = f", at a rate of {self.best.rate:g}" if self.best.rate else ""
-            if self.best.rate_factor:
-                rate = f", at {self.best.rate_factor:g} times the script's rate"
-            return [f"Best: {self.best.name}{rate}.", *self.notes, *failures]
         findings = self.diagnosis.findings if self.diagnosis else ()
         return [
-            "Nothing learns: no start, at any rate that was tried, does better than a constant.",
             *(f"{finding.kind}: {finding.message}" for finding in findings),
             *self.notes,
-            *failures,
+            *(f"{row.name} failed: {row.error}" for row in self.rows if row.error),
         ]
+
+
+def _is_same_pair(one: Candidate, other: Candidate) -> bool:
+    return (one.name, one.rate, one.rate_factor) == (other.name, other.rate, other.rate_factor)

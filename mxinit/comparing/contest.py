@@ -3,29 +3,35 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
+from ..arrays import arrays_in
+from ..diagnosis.diagnose import without_training
 from ..diagnosis.examination import Examination
-from ..diagnosis.verdict import without_trials
-from ..errors import MxinitError, cause, integer, number
-from ..model import Model, ModuleModel, open_model
+from ..errors import MxinitError, integer, number
+from ..model import Model, open_model
 from ..progress import progress
 from ..replica import Replica, open_ready
+from ..replica.batch import Batch
 from ..suggesting.context import InitContext
 from ..suggesting.fitting import MOST_SAMPLES
 from ..suggesting.keeping import ALL_KEPT, keeps_everything
+from ..training.baseline import learns
+from ..training.epochs import SeenRows
 from ..training.feed import Item, read_items
 from ..training.objective import Loss, require_objective
 from ..training.optimizer import OptimizerSpec
 from ..training.task import Task
 from ..training.trials import Trial
 from ..worker import in_worker
-from .candidates import SUGGESTED, candidates, given_inits, own_start
+from .candidates import candidates, given_inits, own_start
 from .comparison import Comparison
-from .race import Race
+from .race import Entry, Race
 
+_USUAL_CANDIDATES, _LEAST_BATCHES = 5, 4
 _PAUSED_TRIALS = 4  # that keep their weights; any other starts over if it is to go on
 
 
@@ -53,7 +59,7 @@ def compare(
     target, seed = open_model(model), integer("seed", seed, least=0)
     given, optimizer_spec = given_inits(inits), OptimizerSpec(target, optimizer, optimizer_params)
     rates = _checked_rates(rates)
-    pairs = len(given or range(5)) * (len(rates) or 4)
+    pairs = (len(given) if given else _USUAL_CANDIDATES) * (len(rates) or 4)
     steps = integer("steps", steps, least=pairs)
     longest = steps // min(pairs, 4)
     items = read_items(target, batches, loss is not None, longest, 0 if given else MOST_SAMPLES)
@@ -72,6 +78,13 @@ def _checked_rates(rates: Any) -> list[float]:
     if not checked or checked[0] <= 0:
         raise MxinitError(f"rates must be a list of numbers above 0, not {rates!r}")
     return checked
+
+
+def _first_epoch(batches: list[Batch]) -> list[Batch]:
+    """An endless stream repeats its samples, and then a later batch is not new to a trial."""
+    seen = SeenRows()
+    new = list(takewhile(lambda batch: seen.is_new(arrays_in(batch.inputs)), batches))
+    return new if len(new) >= _LEAST_BATCHES else batches
 
 
 class _Contest:
@@ -94,7 +107,7 @@ class _Contest:
         keep: Any,
     ) -> Comparison:
         with Replica(model, improvise=True) as replica:
-            batches = [replica.batch(*items.pop(0)) for _ in range(len(items))]
+            batches = _first_epoch([replica.batch(*items.pop(0)) for _ in range(len(items))])
             self._context = InitContext(replica, batches[0], loss, keep)
             require_objective(replica, batches[0], loss)
             spare = 0 if self._given else MOST_SAMPLES // batches[0].size
@@ -111,57 +124,72 @@ class _Contest:
             return self._result(self._winner(optimizer_spec))
 
     def _winner(self, optimizer_spec: OptimizerSpec) -> Trial | None:
-        names = sorted((n for n in self._inits if n not in self._errors), key=SUGGESTED.__ne__)
+        names = [name for name in self._inits if name not in self._errors]
         rates = self._rates if optimizer_spec.has_rate else self._rates[:1] or [optimizer_spec.rate]
-        start = own_start(self._inits)
-        is_free = not rates or (optimizer_spec.has_rate and optimizer_spec.is_rate_given)
-        own = (start, optimizer_spec.rate if is_free else rates[0]) if start else None
-        self._race = Race(names, rates, optimizer_spec.rate, own, self._advance)
+        own_name = own_start(self._inits)
+        has_own_rate = not rates or (optimizer_spec.has_rate and optimizer_spec.is_rate_given)
+        own = (
+            Entry(own_name, optimizer_spec.rate if has_own_rate else rates[0]) if own_name else None
+        )
+        self._race = Race(self, names, rates, optimizer_spec.rate, own)
+        self._race.errors.update(self._errors)
         with progress(self._steps, "compare") as self._bar:
-            return self._race.run(self._steps, self._longest)
+            return self._race.run(self._steps)
 
     def _result(self, winner: Trial | None) -> Comparison:
-        context, task = self._context, self._task
-        if not self._race.trials:
-            name, error = next(iter(self._errors.items()))
-            raise MxinitError(f"no start could be trained. {name}: {error}")
-        rows = self._race.rows(self._inits, self._errors, winner)
-        kept = Counter(context.kept.values())
-        notes = [f"Kept in every start: {n} parameters ({why})." for why, n in kept.items()]
-        notes += self._race.notes(rows)
-        if keeps_everything(context.params, context.kept):
-            notes.append(ALL_KEPT)
+        context, task, race = self._context, self._task, self._race
+        if not race.trials:
+            name, error = next(iter(race.errors.items()))
+            raise MxinitError(f"no initialization could be trained. {name}: {error}")
+        rows = race.rows(self._inits, winner)
+        own = race.row(race.own.name, self._inits[race.own.name], race.own) if race.own else None
         if winner and not winner.state:
-            self._advance(winner, len(winner.losses))
+            self.advance(winner, len(winner.losses))
         if not task.optimizer_spec.has_rate:
             rows = [replace(row, rate=None, diverges_from=None) for row in rows]
-            notes.append("This optimizer has no learning rate.")
-        elif winner and not isinstance(context.replica.model, ModuleModel):
-            notes.insert(0, f"The rates are for trainer.step({winner.state.divisor}).")
-        learns = bool(winner and task.learns(winner))
-        if task.may_be_by_heart:
-            notes.append("No samples could be held out, so these are training losses.")
+            own = replace(own, rate=None) if own else None
+        does_learn = winner is not None and learns(task.gain(winner))
         diagnosis = None
-        if not learns:
+        if not does_learn:
             context.replica.restart(self._values(rows[0].name))
-            diagnosis = without_trials(Examination(context.replica, context.batch, context.loss))
-        return Comparison(tuple(rows), learns, self._race.used, tuple(notes), diagnosis)
+            diagnosis = without_training(Examination(context.replica, context.batch, context.loss))
+        measure = "training loss" if task.may_be_by_heart else "unseen loss"
+        measures = dict.fromkeys(race.rounds, measure)
+        notes = tuple(self._notes(winner))
+        return Comparison(tuple(rows), does_learn, race.used, notes, diagnosis, measures, own)
 
-    def _advance(self, trial: Trial, steps: int) -> bool:
-        if trial.name in self._errors:
-            return False
+    def _notes(self, winner: Trial | None) -> Iterator[str]:
+        context, spec = self._context, self._task.optimizer_spec
+        if not spec.has_rate:
+            yield "This optimizer has no learning rate."
+        elif winner and spec.unit:
+            yield spec.unit.format(winner.state.divisor).strip()
+        for why, count in Counter(context.kept.values()).items():
+            yield f"Kept in every candidate: {count} parameters ({why})."
+        if keeps_everything(context.params, context.kept):
+            yield ALL_KEPT
+        if self._task.may_be_by_heart:
+            yield "No samples could be held out, so these are training losses."
+        yield from self._race.notes()
+
+    def round_length(self, steps: int, is_last: bool) -> int:
+        """Any number of steps for which there are batches."""
+        return min(steps, self._longest)
+
+    def advance(self, trial: Trial, steps: int) -> int:
+        """Train a trial on. Only the best few of the others keep their weights meanwhile."""
         self._bar.set_postfix_str(f"{trial.name} at {trial.rate:g}", refresh=False)
-        try:
-            if not trial.state:
-                self._task.begin(trial, self._values(trial.name))
-            self._task.advance(trial, steps, self._bar.update)
-        except Exception as error:  # the user's initializer may raise anything
-            self._errors[trial.name] = cause(error)
-            return False
-        paused = sorted((t for t in self._race.trials.values() if t.state), key=self._race.outlook)
+        if not trial.state:
+            self._task.begin(trial, self._values(trial.name))
+        before = len(trial.losses)
+        self._task.advance(trial, steps, self._bar.update)
+        paused = [
+            other for other in self._race.trials.values() if other.state and other is not trial
+        ]
+        paused.sort(key=lambda other: (-len(other.losses), other.score()))
         for other in paused[_PAUSED_TRIALS:]:
-            other.state = other.state if other is trial else None
-        return True
+            other.state = None
+        return len(trial.losses) - before
 
     def _values(self, name: str) -> dict[str, Any]:
         if self._drawn[0] != name:

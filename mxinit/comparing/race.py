@@ -1,178 +1,222 @@
-"""Spend a budget of steps on pairs of a start and a rate, more on those that do well."""
+"""Successive halving over pairs of an initialization and a learning rate (Karnin et al. 2013)."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
+from typing import Any, Protocol
 
 import numpy as np
 
-from ..training.trials import FEW_STEPS, Trial, climb
+from ..errors import MxinitError, cause
+from ..training.trials import FEW_STEPS, Trial, notches, search_rate
 from .comparison import Candidate
 
-# The first two rounds' shares of the budget, and the third's of what is left for the last two.
-_SHARES = (0.24, 0.36, 0.55)
-_RATES_PER_START, _STARTS_IN_ROUND_TWO, _PAIRS_IN_ROUND_THREE = 3.6, 3, 3
-_EDGE = 0.05  # the handicap of a rate next to one that explodes, as a share of the drop in loss
+#: Each round keeps a third of the pairs.
+REDUCTION = 3
+#: That a search for the learning rate usually tries: three that are ten apart, and two between.
+RATES_PER_SEARCH = 5
+_LEAST_MARGIN = 0.01  # of the user's own score
+
+
+class Runner(Protocol):
+    """What trains the trials."""
+
+    def advance(self, trial: Trial, steps: int) -> int:
+        """Take a trial on to `steps`, from its `state` or else anew. Returns the steps taken."""
+
+    def round_length(self, steps: int, is_last: bool) -> int:
+        """The number of steps near `steps` after which trials can be scored."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    """The user's own initialization and learning rate."""
+
+    name: str
+    rate: float
+
+
+def count_rounds(pairs: int) -> int:
+    """It takes so many until about one is left."""
+    return max(round(math.log(pairs, REDUCTION)), 1)
 
 
 class Race:
-    """Successive halving. Without `rates`, each round also climbs along the rates from `usual`.
+    """Each round spends an equal share of the budget, evenly over the pairs that are left.
 
-    `advance` takes a trial on to a number of steps, from where it is if it has a `state`, and
-    otherwise from its start. It says whether the start can be trained, and may lower `longest`.
-    The user's `own` pair loses only by more than the noise.
+    Without `rates`, the first round searches for them from `usual_rate`. The user's `own` pair runs
+    through all rounds as the yardstick, and is beaten only by more than the noise.
     """
 
     def __init__(
         self,
+        runner: Runner,
         names: Sequence[str],
         rates: Sequence[float],
-        usual: float,
-        own: tuple[str, float] | None,
-        advance: Callable[[Trial, int], bool],
+        usual_rate: float,
+        own: Entry | None,
     ) -> None:
         self.trials: dict[tuple[str, float], Trial] = {}
-        self._names, self._rates, self._usual, self._own = names, rates, usual, own
-        self._run, self.used, self._budget, self.longest = advance, 0, 0, 0
+        #: Why an initialization could not be trained at all.
+        self.errors: dict[str, str] = {}
+        #: The steps after which each round was scored.
+        self.rounds: list[int] = []
+        self.used = 0
+        self._runner = runner
+        self._names = names
+        self._rates = rates
+        self._usual_rate = usual_rate
+        self._own = own
+        self._budget = 0
 
-    def run(self, budget: int, longest: int) -> Trial | None:
+    @property
+    def own(self) -> Trial | None:
+        """The trial of the user's own pair."""
+        return self.trials.get((self._own.name, self._own.rate)) if self._own else None
+
+    def run(self, budget: int) -> Trial | None:
         """The winner, or None if every trial fails."""
-        names, rates, self._budget, self.longest = self._names, self._rates, budget, longest
-        pairs = len(names) * (len(rates) or _RATES_PER_START)
-        steps = max(int(_SHARES[0] * budget / pairs), 1)
-        for name, rate in [*filter(None, [self._own]), *((n, r) for n in names for r in rates)]:
-            self._trial(name, steps, rate)
-        steps = min(steps, self.longest)
-        for name in names if not rates else ():
-            climb(partial(self._trial, name, steps), self._usual, 2, steps)
-        leaders = self._ranking(steps)
+        self._budget = budget
+        pairs = len(self._names) * (len(self._rates) or RATES_PER_SEARCH)
+        rounds = count_rounds(pairs)
+        steps = self._runner.round_length(max(budget // rounds // pairs, 1), rounds == 1)
+        self._first_round(steps)
+        leaders = self._ranked(list(self.trials.values()), steps)
+        for rounds_left in range(rounds - 1, 0, -1):
+            survivors = leaders[: max(math.ceil(len(leaders) / REDUCTION), 2)]
+            if self.own and self.own not in survivors:
+                survivors.append(self.own)
+            steps = self._next_length(survivors, steps, rounds_left)
+            for trial in sorted(
+                survivors, key=lambda trial: not trial.state
+            ):  # before it loses that
+                self._advance(trial, steps)
+            leaders = self._ranked(survivors, steps)
+        if self.own in leaders and not self._beats_own(leaders[0], steps):
+            return self.own
+        return leaders[0] if leaders else None
 
-        if rates:
-            chosen = leaders[: max(3 * _STARTS_IN_ROUND_TWO, len(leaders) // 3)]
-            steps = max(int(_SHARES[1] * budget / max(len(chosen), 3)), steps + 1)
-            self._go_on(chosen, leaders, min(steps, self.longest))
-        else:
-            best = {trial.name: trial for trial in reversed(leaders)}
-            order = list(dict.fromkeys(trial.name for trial in leaders))[:_STARTS_IN_ROUND_TWO]
-            if names[0] in best and names[0] not in order:  # a careful start may begin slowly
-                order[-1] = names[0]
-            steps = max(int(_SHARES[1] * budget / (3 * len(order) or 1)), steps + 1)
-            self._go_on([], leaders, min(steps, self.longest))
-            steps = min(steps, self.longest)
-            for name in order:
-                climb(partial(self._trial, name, steps), best[name].rate, 1, steps)
-        steps = min(steps, self.longest)
-        leaders = self._ranking(steps) or leaders
+    def _first_round(self, steps: int) -> None:
+        if self._own:
+            self._enter(self._own.name, steps, self._own.rate)
+        searches = {}
+        for name in self._names:
+            for rate in self._rates:
+                self._enter(name, steps, rate)
+            if not self._rates:
+                searches[name] = search_rate(
+                    partial(self._enter, name, steps), self._usual_rate, steps
+                )
+        for name, best in searches.items():
+            for side in (-1, 1) if best else ():
+                self._enter(name, steps, notches(best or 1, side))
 
-        for count, share in ((_PAIRS_IN_ROUND_THREE, _SHARES[2]), (2, 1)):
-            chosen = self._with_own(leaders[:count], leaders)
-            restarts = sum(len(trial.losses) for trial in chosen if not trial.state)
-            more = int(share * (budget - self.used - restarts) / (len(chosen) or 1))
-            if more > 0 and steps < self.longest:
-                steps = min(steps + more, self.longest)
-                self._go_on(chosen, leaders, steps)
-                steps = min(steps, self.longest)
-                leaders = self._ranking(steps) + [t for t in leaders if t not in chosen]
-        return next((trial for trial in leaders if not trial.has_exploded), None)
+    def _next_length(self, survivors: list[Trial], steps: int, rounds_left: int) -> int:
+        share = (self._budget - self.used) // rounds_left
+        taken = sum(min(len(trial.losses), steps) for trial in survivors if trial.state)
+        longer = (share + taken) // max(len(survivors), 1)
+        return max(self._runner.round_length(max(longer, steps), rounds_left == 1), steps)
 
-    def _with_own(self, chosen: list[Trial], leaders: list[Trial]) -> list[Trial]:
-        """The user's pair goes on with the leaders, unless it has less than half of their gain."""
-        own = self.trials.get(self._own) if self._own else None
-        if own is None or own in chosen or own not in leaders:
-            return chosen
-        halfway = (own.losses[0] + leaders[0].score()) / 2
-        return [*chosen, own] if own.score() < halfway else chosen
-
-    def _go_on(self, chosen: list[Trial], leaders: list[Trial], steps: int) -> None:
-        for trial in self._with_own(chosen, leaders):
-            self._trial(trial.name, steps, trial.rate)
-
-    def _trial(self, name: str, steps: int, rate: float) -> Trial | None:
-        """The pair after `steps`, if the budget allows that."""
-        trial, steps = self.trials.get((name, rate)) or Trial(name, rate), min(steps, self.longest)
-        if trial.losses and (trial.has_exploded or len(trial.losses) >= steps):
+    def _enter(self, name: str, steps: int, rate: float) -> Trial | None:
+        """The pair after `steps`, if it can be trained and the budget allows that."""
+        trial = self.trials.get((name, rate))
+        if trial:
             return trial
-        done = len(trial.losses) if trial.state else 0
-        if steps - done > self._budget - self.used:
+        is_new = all(other.name != name for other in self.trials.values())
+        if name in self.errors or (self.used + steps > self._budget and not is_new):
             return None
-        self.trials[name, rate] = trial
-        if not self._run(trial, steps) or not trial.losses:
+        trial = self.trials[name, rate] = Trial(name, rate)
+        self._advance(trial, steps)
+        if trial.error and is_new:
+            self.errors[name] = trial.error
             del self.trials[name, rate]
             return None
-        self.used += len(trial.losses) - done
         return trial
 
-    def _ranking(self, steps: int) -> list[Trial]:
-        """The trials that have had `steps`, best first.
+    def _advance(self, trial: Trial, steps: int) -> None:
+        if trial.has_ended or len(trial.losses) >= steps:
+            return
+        try:
+            self.used += self._runner.advance(trial, steps)
+        except Exception as error:  # the user's initializer, or their script, may raise anything
+            trial.error = str(error) if isinstance(error, MxinitError) else cause(error)
 
-        Among those within the noise of the best, the user's own comes first, then the first start.
-        """
-        ranked = [trial for trial in self.trials.values() if trial.score(steps) < math.inf]
-        if not ranked:
-            return []
-        least = min(trial.score(steps) for trial in ranked)
-        drop = max(min(trial.losses[0] for trial in ranked) - least, 0)
-        handicap = _EDGE * min(drop, 4 * abs(least))  # near zero, the drop would dwarf the loss
-        ranked.sort(key=lambda t: t.score(steps) + handicap * self._is_on_the_edge(t))
-        tied = [t for t in ranked if t is ranked[0] or _is_tied(t, ranked[0], steps, drop)]
-        tied = [trial for trial in tied if trial is ranked[0] or not self._is_on_the_edge(trial)]
-        winner = min(tied, key=lambda t: ((t.name, t.rate) != self._own, t.name != self._names[0]))
-        return [winner, *(trial for trial in ranked if trial is not winner)]
+    def _ranked(self, trials: list[Trial], steps: int) -> list[Trial]:
+        """Those that have come so far, best first."""
+        if steps not in self.rounds:
+            self.rounds.append(steps)
+        sound = [trial for trial in trials if not trial.error and trial.score(steps) < math.inf]
+        return sorted(sound, key=lambda trial: trial.score(steps))
 
-    def _is_on_the_edge(self, trial: Trial) -> bool:
-        """Whether the next rate up has exploded. With other draws, this one may explode too."""
-        others = (t for t in self.trials.values() if t.name == trial.name and t.has_exploded)
-        is_own = (trial.name, trial.rate) == self._own
-        return not is_own and any(trial.rate < other.rate < 3.5 * trial.rate for other in others)
-
-    def outlook(self, trial: Trial) -> tuple[bool, int, float]:
-        """A key that puts the trials first that are likeliest to go on."""
-        return trial.has_exploded, -len(trial.losses), trial.score()
-
-    def rows(
-        self, inits: dict[str, object], errors: dict[str, str], winner: Trial | None
-    ) -> list[Candidate]:
-        """Each start at its best rate, best first."""
-        rows = []
-        for name, init in inits.items():
-            trials = sorted(
-                (t for t in self.trials.values() if t.name == name), key=lambda t: t.rate
-            )
-            sound = (trial for trial in trials if not trial.diverges)
-            best = winner if winner in trials else min(sound, key=self.outlook, default=None)
-            above = (t.rate for t in trials if t.diverges and t.rate > (best.rate if best else 0))
-            rows.append(
-                Candidate(
-                    name,
-                    init,
-                    rate=best.rate if best else None,
-                    loss=float(np.mean(best.latest())) if best else None,
-                    steps=len(best.losses) if best else 0,
-                    diverges_from=next(above, None),
-                    curves={trial.rate: tuple(trial.losses) for trial in trials},
-                    error=errors.get(name),
-                    unseen_loss=best.score() if best else None,
-                )
-            )
-        first = winner.name if winner else None
-        return sorted(
-            rows, key=lambda r: (r.name != first, bool(r.error), -r.steps, r.unseen_loss or 0)
+    def _beats_own(self, trial: Trial, steps: int) -> bool:
+        """Whether the lead is over two standard errors, on the batches that both have seen."""
+        assert self.own
+        leads = np.subtract(self.own.unseen(steps), trial.unseen(steps))
+        noise = 2 * leads.std() / math.sqrt(len(leads) - 1) if len(leads) > 1 else 0
+        drop = abs(self.own.losses[0] - trial.score(steps))  # a loss may have any offset
+        return bool(
+            leads.mean() > max(noise, _LEAST_MARGIN * min(abs(self.own.score(steps)), drop))
         )
 
-    def notes(self, rows: list[Candidate]) -> list[str]:
+    def standing(self, trial: Trial) -> tuple[int, float]:
+        """A key that puts first the trials that have come furthest, and of those the best."""
+        steps = self._last_round_of(trial)
+        return -steps, trial.score(steps) if steps else math.inf
+
+    def _last_round_of(self, trial: Trial) -> int:
+        return max((steps for steps in self.rounds if trial.score(steps) < math.inf), default=0)
+
+    def rows(self, inits: dict[str, Any], winner: Trial | None) -> list[Candidate]:
+        """Each initialization at its best learning rate, best first."""
+        best = {}
+        for name in inits:
+            trials = [t for t in self.trials.values() if t.name == name and self._last_round_of(t)]
+            best[name] = (
+                winner if winner in trials else min(trials, key=self.standing, default=None)
+            )
+
+        def place(name: str) -> tuple[Any, ...]:
+            trial = best[name]
+            return (
+                (trial is not winner, *self.standing(trial)) if trial else (2, name in self.errors)
+            )
+
+        return [self.row(name, inits[name], best[name]) for name in sorted(inits, key=place)]
+
+    def row(self, name: str, init: Any, trial: Trial | None) -> Candidate:
+        """The row of an initialization, for one of its trials."""
+        trials = sorted((t for t in self.trials.values() if t.name == name), key=lambda t: t.rate)
+        higher = (
+            t.rate for t in trials if t.has_blown_up and t.rate > (trial.rate if trial else 0)
+        )
+        common: dict[str, Any] = {
+            "diverges_from": next(higher, None),
+            "curves": {t.rate: tuple(t.losses) for t in trials if t.losses},
+            "error": self.errors.get(name),
+        }
+        steps = self._last_round_of(trial) if trial else 0
+        if not trial or not steps:
+            return Candidate(name, init, **common)
+        return Candidate(
+            name,
+            init,
+            rate=trial.rate,
+            loss=float(np.mean(trial.latest(steps))),
+            steps=steps,
+            unseen_loss=trial.score(steps),
+            scores={at: trial.score(at) for at in self.rounds if at <= steps},
+            **common,
+        )
+
+    def notes(self) -> list[str]:
         """What the reader should know about the race."""
-        is_hasty = any(0 < row.steps < FEW_STEPS for row in rows)
-        return (
-            ["Some starts were dropped after very few steps. Raise steps to be sure."]
-            if is_hasty
-            else []
-        )
-
-
-def _is_tied(trial: Trial, best: Trial, steps: int, drop: float) -> bool:
-    """Whether the gap is within two standard errors over the batches, which both have seen."""
-    gaps = np.subtract(trial.unseen(steps), best.unseen(steps))
-    noise = 2 * gaps.std() / math.sqrt(len(gaps) - 1) if len(gaps) > 1 else 0
-    return bool(gaps.mean() <= max(noise, 0.01 * min(drop, abs(best.score(steps)))))
+        crashes = {f"{t.name} at {t.rate:g}": t.error for t in self.trials.values() if t.error}
+        notes = [f"{pair} failed: {error}" for pair, error in list(crashes.items())[:3]]
+        if len(self.rounds) > 1 and self.rounds[0] < FEW_STEPS:
+            notes.append(
+                "Some candidates were dropped after very few steps. Raise steps to be sure."
+            )
+        return notes

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,17 +10,25 @@ from mxnet import gluon
 
 from ..errors import integer
 from ..model import GluonModel, Model, open_model
+from ..recording.record import Recording
 from ..recording.trace import Trace
 from ..replica import Replica, open_ready
+from ..training.baseline import learns
 from ..training.feed import Item, one_or_many, read_items
 from ..training.objective import Loss
 from ..training.optimizer import OptimizerSpec
 from ..training.task import Task
 from ..worker import in_worker
+from .checks import findings_of
+from .checks.course import decayed
 from .checks.labels import bad_label
 from .examination import Examination
-from .findings import ERROR, WARNING, Diagnosis, Finding, ranked
-from .verdict import with_trials, without_trials
+from .findings import DOUBTS, ERROR, WARNING, Diagnosis, Finding, ranked
+from .remedies import Remedies
+from .verdict import BY_HEART, Outcome, judge
+
+NEEDS_A_LOSS = "the labels, the starting loss and the last activation: pass label= and loss=."
+NEEDS_AN_OPTIMIZER = "the learning rate, and whether the net learns: pass optimizer=, and a loss."
 
 
 def diagnose(
@@ -44,13 +52,7 @@ def diagnose(
     items: list[Item] = [(data, label)]
     if batches is not None:
         items = read_items(target, batches, loss is not None, steps if optimizer_spec else 1)
-    result = _diagnose(open_ready(model, items[0][0]), items, loss, optimizer_spec, steps)
-    stale = _stale_trainer(target, optimizer, result.trace)
-    return (
-        replace(result, findings=ranked([stale, *result.findings], result.trace))
-        if stale
-        else result
-    )
+    return _diagnose(open_ready(model, items[0][0]), items, loss, optimizer, optimizer_spec, steps)
 
 
 @in_worker
@@ -58,6 +60,7 @@ def _diagnose(
     model: Model,
     items: list[Item],
     loss: Loss | None,
+    optimizer: Any,
     optimizer_spec: OptimizerSpec | None,
     steps: int,
 ) -> Diagnosis:
@@ -66,9 +69,57 @@ def _diagnose(
             replica.declared[name] = replace(replica.declared[name], trainable=False)
         batches = [replica.batch(*items.pop(0)) for _ in range(len(items))]
         exam = Examination(replica, batches[0], loss)
+        static = without_training(exam)
+        if stale := _stale_trainer(model, optimizer, exam.trace):
+            static = replace(static, findings=ranked([stale, *static.findings], exam.trace))
         if not optimizer_spec or exam.trace.loss is None:
-            return without_trials(exam)
-        return with_trials(exam, Task(replica, loss, batches, optimizer_spec, steps), steps)
+            return static
+        return _with_trials(exam, static, Task(replica, loss, batches, optimizer_spec, steps))
+
+
+def _with_trials(exam: Examination, static: Diagnosis, task: Task) -> Diagnosis:
+    """The run to judge is that of a copy."""
+    skipped = tuple(check for check in static.skipped if check != NEEDS_AN_OPTIMIZER)
+    faults = (f for f in static.findings if f.kind not in DOUBTS)
+    if any(fault.severity == ERROR for fault in faults) or not exam.replica.graph.exits:
+        return replace(static, skipped=(*skipped, "the learning rate, as none mends that."))
+    remedies = Remedies(task, exam.batch, exam.loss)
+    own = remedies.as_it_is
+    outcome = Outcome(exam.trace, list(static.findings), task.steps, list(skipped))
+    outcome.gain = remedies.own_gain
+    if not own.has_ended:
+        baseline, loss = task.standing(own)
+        outcome.summary = (
+            f"In {task.steps} steps, the loss on new samples went from {own.losses[0]:.3g} to "
+            f"{loss:.3g}; a constant output has {baseline.loss:.3g}."
+        )
+        if not learns(outcome.gain):
+            with task.replica.using(own.state.weights):
+                after = Recording(task.replica, exam.batch, exam.loss).trace
+            outcome.findings += filter(None, [decayed(exam.trace, after)])
+    if task.may_be_by_heart:
+        outcome.skipped.append(BY_HEART)
+    return judge(outcome, remedies)
+
+
+def without_training(exam: Examination) -> Diagnosis:
+    """The findings of the checks, as grave as their measurements say."""
+    found = ranked(findings_of(exam), exam.trace)
+    return Diagnosis(found, tuple(exam.skipped or _not_checked(exam)), exam.trace)
+
+
+def _not_checked(exam: Examination) -> Iterator[str]:
+    if not any(route.body for route in exam.routes):
+        yield "the signal and the gradient through depth, as there is no hidden layer."
+    elif not any(route.body and route.body[-1].grad_norm for route in exam.routes):
+        yield "vanishing and exploding gradients, as none gets past the last layer yet."
+    if not exam.batch.is_varied:
+        yield "collapsed outputs: pass a batch of different samples."
+    if exam.trace.loss is None:
+        yield NEEDS_A_LOSS
+    elif exam.ending and exam.ending.tail.has_one_label:
+        yield "the starting loss and the last activation: all labels are equal."
+    yield NEEDS_AN_OPTIMIZER
 
 
 @in_worker

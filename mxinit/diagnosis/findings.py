@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ..recording.trace import Trace
@@ -11,14 +11,14 @@ from ..tables import Table, plain
 
 ERROR, WARNING = "error", "warning"
 
-#: The findings about the layers that a better start can mend.
-OF_THE_START = (
-    *("duplicate_units", "dead_units", "saturated", "exploding_signal", "collapsed"),
-    *("vanishing_signal", "exploding_gradient", "vanishing_gradient"),
-)
-SIGNAL_LOST = ("duplicate_units", "dead_units", "saturated", "collapsed", "vanishing_signal")
+_OF_THE_UNITS = ("duplicate_units", "dead_units", "saturated")
+_OF_THE_SIGNAL = (*_OF_THE_UNITS, "exploding_signal", "collapsed", "vanishing_signal")
+_OF_THE_GRADIENT = ("exploding_gradient", "vanishing_gradient")
+#: The findings about the layers that a better initialization can mend.
+OF_THE_INITIALIZATION = (*_OF_THE_SIGNAL, *_OF_THE_GRADIENT)
+SIGNAL_LOST = (*_OF_THE_UNITS, "collapsed", "vanishing_signal")
 #: Those that only training can grade.
-DOUBTS = (*OF_THE_START, "high_loss")
+DOUBTS = (*OF_THE_INITIALIZATION, "high_loss")
 OF_THE_LOOP = ("piled_gradient", "fixed_statistics", "ordered_batches")
 # Causes come before what may follow from them.
 _TIERS = (
@@ -26,10 +26,10 @@ _TIERS = (
     OF_THE_LOOP,
     ("unscaled_input",),
     ("rate_too_high",),
-    OF_THE_START[:6],
+    _OF_THE_SIGNAL,
     ("non_finite", "no_gradient"),
-    (*OF_THE_START[6:], "high_loss"),
-    ("rate_too_low", "no_learning", "prediction_differs"),
+    (*_OF_THE_GRADIENT, "high_loss"),
+    ("rate_too_low", "no_learning", "slow_learning", "prediction_differs"),
 )
 # These are symptoms only of the kinds given. Without one of those, they are a cause themselves.
 _SYMPTOMS_OF = {
@@ -69,6 +69,8 @@ class Finding:
     message: str
     step: int | None = None
     source: str | None = None  # of `non_finite`: "data", "layer" or "loss"
+    #: What a copy was seen to be cured by: `init`, None or "suggest", and a `rate_factor`.
+    remedy: dict[str, Any] | None = field(default=None, hash=False)
 
 
 @dataclass(frozen=True, repr=False)
@@ -79,6 +81,7 @@ class Diagnosis(Table):
     skipped: tuple[str, ...]
     trace: Trace
     summary: str = ""  # how far the loss fell, if the net was trained
+    failure: str = ""  # why mxinit could not judge all of it
 
     @property
     def ok(self) -> bool:
@@ -87,7 +90,7 @@ class Diagnosis(Table):
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data for JSON. `pandas.DataFrame(diagnosis.to_dict()["findings"])` is the table."""
-        remarks = {"skipped": list(self.skipped), "summary": self.summary}
+        remarks = {"skipped": list(self.skipped), "summary": self.summary, "failure": self.failure}
         return {"ok": self.ok, "findings": plain(self.findings), **remarks}
 
     def _columns(self) -> Sequence[str]:
@@ -97,9 +100,14 @@ class Diagnosis(Table):
     def _cells(self) -> Sequence[Sequence[Any]]:
         return [[getattr(found, column) for column in self._columns()] for found in self.findings]
 
+    def _headline(self) -> str:
+        return self.failure
+
     def _notes(self) -> Sequence[str]:
         verdict = "Nothing found that stops training."
-        if not self.ok:
+        if self.failure and self.ok:
+            verdict = ""
+        elif not self.ok:
             verdict = "Unlikely to train as it is. Fix the first finding first."
         elif self.summary and self.findings:
             verdict = "Nothing found that stops training for certain."
@@ -120,7 +128,7 @@ def ranked(found: Iterable[Finding], trace: Trace) -> tuple[Finding, ...]:
     by_kind: dict[str, Finding] = {}
     for finding in sorted(found, key=lambda f: (f.severity != ERROR, place.get(f.layer, 0))):
         by_kind.setdefault(finding.kind, finding)
-    kept = [f for f in by_kind.values() if not _is_explained(f, by_kind, place)]
+    kept = [f for f in by_kind.values() if f.remedy or not _is_explained(f, by_kind, place)]
     for kind, causes in _SYMPTOMS_OF.items():
         if (
             kind in by_kind
@@ -137,14 +145,14 @@ def _is_explained(finding: Finding, others: dict[str, Finding], place: dict[str,
     causes = [others[kind] for kind in _EXPLAINED_BY.get(finding.kind, ()) if kind in others]
     if any(cause.severity == ERROR or finding.severity != ERROR for cause in causes):
         return True
-    if finding.kind not in OF_THE_START[:6]:
+    if finding.kind not in _OF_THE_SIGNAL:
         return False
     # Once the signal has gone wrong, what follows says nothing new. A layer and the activation
     # right after it count as one place for the state of its units.
     here = place.get(finding.layer, 0) - (finding.kind in ("dead_units", "saturated"))
     for other in others.values():
-        if other is not finding and other.kind in OF_THE_START[:6] and other.severity == ERROR:
+        if other is not finding and other.kind in _OF_THE_SIGNAL and other.severity == ERROR:
             there = place.get(other.layer, 0)
-            if there < here or (there == here and finding.kind not in OF_THE_START[:3]):
+            if there < here or (there == here and finding.kind not in _OF_THE_UNITS):
                 return True
     return False

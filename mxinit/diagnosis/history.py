@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
-from statistics import mean, median
+from statistics import mean
 from typing import Any
 
 import mxnet as mx
@@ -15,6 +14,7 @@ from ..errors import MxinitError
 from ..model import open_model
 from ..recording.board import write_trace, write_updates
 from ..recording.trace import Trace
+from ..training.trials import window
 
 _MOST_POINTS = 1000
 
@@ -39,41 +39,17 @@ class History:
         self.losses.append(loss)
         self._filled = 1
 
-    @property
-    def has_soared(self) -> bool:
-        """Whether the loss ends at over twice what it was at first."""
-        return bool(self.losses) and not median(self.losses[-3:]) <= self.losses[0] + abs(
-            self.losses[0]
-        )
-
-    def upset(self) -> tuple[int, str] | None:
-        """The step at which the loss left its course for good, and that in words.
-
-        It has lost most of what it had gained, or it has shot above where it began.
-        """
-        found, lowest = None, math.inf
-        for place, (step, loss) in enumerate(zip(self.steps, self.losses)):
-            first, usual = self.losses[0], median(self.losses[max(place - 4, 0) : place + 1])
-            lowest = min(lowest, usual)
-            has_fallen = lowest < first - abs(first) / 4
-            if not loss <= (first - (first - lowest) / 4 if has_fallen else first + abs(first)):
-                found = found or (
-                    step,
-                    f"The loss was down to {lowest:.3g}, and is {loss:.3g} at step {step}.",
-                )
-            elif max(loss, usual) < first - max(first - lowest, abs(first) / 4) / 2:
-                found = None
-        return found
+    def latest(self) -> float:
+        """The mean over the last 30% of the run."""
+        return mean(self.losses[window(len(self.losses))])
 
     def summary(self, constant: float | None) -> str:
         """How far the loss has fallen."""
         if len(self.losses) < 2:
             return ""
         end = mean(self.losses[-max(len(self.losses) // 10, 1) :])
-        bar = "" if constant is None else f"; a constant output has {constant:.3g}"
-        return (
-            f"By step {self.steps[-1]}, the loss went from {self.losses[0]:.3g} to {end:.3g}{bar}."
-        )
+        beside = "" if constant is None else f"; a constant output has {constant:.3g}"
+        return f"By step {self.steps[-1]}, the loss went from {self.losses[0]:.3g} to {end:.3g}{beside}."
 
 
 class TraceBuffer:
@@ -86,7 +62,7 @@ class TraceBuffer:
         self._count, self._stride = 0, 1
 
     def add(self, trace: Trace) -> None:
-        """When the album is full, every other trace is dropped."""
+        """When the buffer is full, every other trace is dropped."""
         if (self._count - 1) % self._stride:
             self.traces.pop()  # it was there only as the latest
         if len(self.traces) >= self._most - 1:
@@ -111,6 +87,7 @@ class UpdateMeter:
     def __init__(self, model: Any) -> None:
         self._model = open_model(model)
         self._before = self._values()
+        self.weights = {n for n, param in self._model.declared().items() if param.role == "weight"}
 
     def _values(self) -> dict[str, np.ndarray]:
         mx.nd.waitall()  # a running MKLDNN deconvolution has its weight transposed in place

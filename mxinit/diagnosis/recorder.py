@@ -16,9 +16,10 @@ from ..replica.reading import is_data_batch
 from ..training.feed import own_batch
 from ..training.objective import Loss
 from .findings import Diagnosis
-from .history import TraceBuffer, UpdateMeter
+from .history import UpdateMeter
 from .run import Run
 from .sample import Sample
+from .verdict import judge
 
 
 class ActivationRecorder:
@@ -35,8 +36,9 @@ class ActivationRecorder:
     ) -> None:
         open_model(model)  # refuses what is not a model now, and not in the middle of training
         self.model, self.every = model, integer("every", every, least=1)
-        self._album = TraceBuffer(integer("max_traces", max_traces, least=4), writer)
-        self._run, self._steps, self._failure = Run(), 0, ""
+        self._run = Run(integer("max_traces", max_traces, least=4), writer)
+        self._steps = 0
+        self._failure = ""
         self._before: UpdateMeter | None = None  # at the last trace, until the step after it
         self._waiting: Sample | None = None
         self._unhook: Callable[[], None] = lambda: None
@@ -46,7 +48,7 @@ class ActivationRecorder:
         """The traces so far, each with its `step`."""
         self._collect()
         self._unhook()
-        return self._album.traces
+        return self._run.buffer.traces
 
     @property
     def losses(self) -> tuple[list[int], list[float]]:
@@ -59,20 +61,16 @@ class ActivationRecorder:
             raise MxinitError(
                 f"nothing was recorded: {self._failure or 'the recorder has not observed a batch'}"
             )
-        result = self._run.diagnosis()
-        lost = (
-            (f"the batches that could not be recorded: {self._failure}",) if self._failure else ()
-        )
-        return replace(result, skipped=result.skipped + lost)
+        failure = self._failure and f"Some batches could not be recorded: {self._failure}"
+        return replace(judge(self._run.outcome()), failure=failure)
 
     def observe(self, *data: Any, label: Any = None, loss: Loss | None = None) -> None:
         """Count one training step, and record `data` if it is due. A failure is only a warning."""
         self._collect()
         self._unhook()
         if self._before:
-            updates, self._before = self._before.updates(), None
-            self._run.add_updates(self._steps - 1, updates)
-            self._album.add_updates(self._steps - 1, updates)
+            self._run.add_updates(self._steps - 1, self._before.updates(), self._before.weights)
+            self._before = None
         step, self._steps = self._steps, self._steps + 1
         if step % self.every:
             return
@@ -91,12 +89,11 @@ class ActivationRecorder:
             return
         try:
             open_ready(self.model, sample.data)
-            trace = run.look(sample)
+            trace = run.add_trace(sample)
             run.step, sample.value = sample.step, trace.loss
             run.add_sample(sample)
             if trace.loss is not None:
                 run.losses.add(sample.step, trace.loss)
-            self._album.add(trace)
             self._before = UpdateMeter(self.model)
         except Exception as error:  # whatever it is, the training that we watch has to go on
             if not self._failure:

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import zlib
+import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
+import mxnet as mx
 
-from ..arrays import arrays_in, as_numpy
+from ..arrays import arrays_in, map_arrays
 from ..model import Model, open_model
 from ..recording.trace import Trace
 from ..replica import Replica
@@ -37,10 +37,33 @@ class Sample:
     #: Samples with the same structure went through the same blocks and operators.
     structure: tuple[Any, ...] = ()
     runs_user_code: bool = False
+    #: Once it has been examined: the parameters that it reaches, and that the model does not hold.
+    foreign: set[Any] = field(default_factory=set)
 
     def with_weights(self) -> Sample:
         """The sample with a snapshot of the weights, so that it can be examined later."""
         return self if self.snapshot else replace(self, snapshot=open_model(self.model).snapshot())
+
+    def on_the_host(self) -> Sample:
+        """The sample with its arrays in the host's memory, of which there is more."""
+
+        def moved(value: Any) -> Any:
+            if not is_data_batch(value):
+                return map_arrays(
+                    lambda array: array.as_nd_ndarray().as_in_context(mx.cpu()), value
+                )
+            batch = copy.copy(value)
+            batch.data, batch.label = moved([value.data, value.label])
+            return batch
+
+        return replace(self, data=list(map(moved, self.data)), label=moved(self.label))
+
+    def is_like(self, other: Sample) -> bool:
+        """Whether both can go through one captured graph."""
+        return self.structure == other.structure and self._shapes() == other._shapes()
+
+    def _shapes(self) -> list[tuple[int, ...]]:
+        return [array.shape for array in arrays_in(self.inputs_and_labels())]
 
     def inputs_and_labels(self) -> tuple[list[Any], list[Any]]:
         """The arrays, also those of a DataBatch."""
@@ -60,27 +83,5 @@ class Sample:
         with self.replica() as (replica, batch):
             exam = Examination(replica, batch, self.loss)
             found = ranked(findings_of(exam, checks), exam.trace)
+            self.foreign = replica.blocks.foreign
             return replace(exam.trace, step=self.step), [replace(f, step=self.step) for f in found]
-
-
-class SeenRows:
-    """Tells a batch of new samples from one that the loop has had in an earlier epoch."""
-
-    def __init__(self) -> None:
-        self._checksums: set[tuple[int, ...]] = set()
-
-    def is_new(self, inputs: list[Any]) -> bool:
-        """Whether most of the batch's rows are seen for the first time. Then they are noted."""
-        first, *others = inputs or [np.zeros(0)]
-        # Other inputs count if they are ids. A state or some noise would make every row look new.
-        ids = [x for x in others if x.shape[:1] == first.shape[:1] and not (_rows(x) % 1).any()]
-        columns = [map(zlib.crc32, _rows(array)) for array in (first, *ids)]
-        checksums = set(zip(*columns))
-        is_new = 2 * len(checksums - self._checksums) > len(checksums)
-        self._checksums |= checksums
-        return is_new
-
-
-def _rows(array: Any) -> np.ndarray:
-    values = np.atleast_1d(as_numpy(array))
-    return np.ascontiguousarray(values.reshape(len(values), values.size // max(len(values), 1)))

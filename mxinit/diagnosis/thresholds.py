@@ -37,7 +37,7 @@ LEAST_WAKING_STEPS, MOST_WAKING_STEPS = 3, 12
 
 # A run: the size of a weight's update in one step, over the size of the weight.
 LEAST_UPDATE, SLOW_UPDATE, HEALTHY_UPDATE, MOST_UPDATE, WILD_UPDATE = 1e-6, 5e-5, 1e-3, 0.02, 0.1
-LEAST_STEPS_TO_STALL = 100
+LEAST_STEPS_TO_STALL = 100  # before that, a run may just not have begun to learn
 MOST_ORDER = 6  # the variance between batches, over that between random ones
 MOST_SCALE = 2.5  # the factor between the inputs' spread in training and outside it
 MOST_SHRINKAGE = 0.5  # the share of their size that weights may lose in a run that does not learn

@@ -1,184 +1,175 @@
-"""The checks name causes, and trials grade them: advice counts if a copy that follows it learns."""
+"""The one judge, of `diagnose` with an optimizer, of a watch and of a recorder.
+
+Checks name causes. Advice on the initialization or the learning rate is a fact only if a copy that
+follows it has twice the run's gain: how far the loss on new samples lies below a constant output's.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import replace
-from functools import cache
-from statistics import median
+from dataclasses import dataclass, field, replace
 
-from mxnet.ndarray import NDArray
-
-from ..model import ModuleModel
-from ..recording.record import Recording
 from ..recording.trace import Trace
-from ..suggesting.context import InitContext
-from ..suggesting.keeping import keeps_everything
-from ..suggesting.suggestion import suggestion
-from ..training.baseline import Baseline
-from ..training.task import Task
-from ..training.trials import Trial, climb
+from ..training.baseline import learns
 from . import thresholds as limit
-from .checks import findings_of
-from .examination import Examination
-from .findings import DOUBTS, ERROR, WARNING, Diagnosis, Finding, ranked
+from .findings import DOUBTS, ERROR, OF_THE_LOOP, WARNING, Diagnosis, Finding, ranked
+from .remedies import GOOD_GAIN, OutOfTime, Remedies, Remedy
 
-NEEDS_A_LOSS = "the labels, the starting loss and the last activation: pass label= and loss=."
-NEEDS_AN_OPTIMIZER = "the learning rate, and whether the net learns: pass optimizer=, and a loss."
-_OWN, _NEW = "as it is", "suggest"
-
-
-def without_trials(exam: Examination) -> Diagnosis:
-    """The findings of the checks, as grave as their measurements say."""
-    found, skipped = ranked(findings_of(exam), exam.trace), exam.skipped
-    if not skipped:
-        if not any(route.body for route in exam.routes):
-            skipped.append(
-                "the signal and the gradient through depth, as there is no hidden layer."
-            )
-        elif not any(route.body and route.body[-1].grad_norm for route in exam.routes):
-            skipped.append(
-                "vanishing and exploding gradients, as none gets past the last layer yet."
-            )
-        if not exam.batch.is_varied:
-            skipped.append("collapsed outputs: pass a batch of different samples.")
-        if exam.trace.loss is None:
-            skipped.append(NEEDS_A_LOSS)
-        elif exam.ending and exam.ending.tail.has_one_label:
-            skipped.append("the starting loss and the last activation: all labels are equal.")
-        skipped.append(NEEDS_AN_OPTIMIZER)
-    return Diagnosis(found, tuple(skipped), exam.trace)
+BY_HEART = "whether the net learns more than this batch by heart: pass batches=."
+_UNTRIED = " This advice is untried."
+_NO_CURE = " But no other initialization or learning rate did clearly better."
 
 
-def with_trials(exam: Examination, task: Task, steps: int) -> Diagnosis:
-    """The findings, with those about the start and the rate graded by training."""
-    static = without_trials(exam)
-    static = replace(
-        static, skipped=tuple(s for s in static.skipped if s is not NEEDS_AN_OPTIMIZER)
-    )
-    doubts = [finding for finding in static.findings if finding.kind in DOUBTS]
-    rest = [finding for finding in static.findings if finding not in doubts]
-    if any(finding.severity == ERROR for finding in rest) or not exam.replica.graph.exits:
-        return replace(
-            static, skipped=(*static.skipped, "the learning rate, as no rate mends that.")
-        )
-    trials, skipped = _Trials(exam, task, steps), static.skipped
-    found = ranked([*rest, *trials.graded(doubts)], exam.trace)
-    if trials.is_unsure:
-        skipped += ("whether the net learns more than this batch by heart: pass batches=.",)
-    return Diagnosis(found, skipped, exam.trace, trials.summary)
+@dataclass
+class Outcome:
+    """What is known of a run. Its `gain` is None if the loss says nothing."""
+
+    trace: Trace
+    findings: list[Finding]  # of the checks, on the first weights and on the loop
+    steps: int
+    skipped: list[str] = field(default_factory=list)
+    gain: float | None = None
+    summary: str = ""
+    #: What the layers and the updates show of a run that does not learn. No trial has tested them.
+    symptoms: list[Finding] = field(default_factory=list)
+    has_blown_up: bool = False
+    first_step: int | None = None
+
+    @property
+    def learns(self) -> bool:
+        """Whether the gain is clearly above none."""
+        return self.gain is not None and learns(self.gain)
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether it does not learn, though it has had time to."""
+        has_had_time = self.has_blown_up or self.steps >= limit.LEAST_STEPS_TO_STALL
+        return self.gain is not None and not self.learns and has_had_time
+
+    @property
+    def needs_trials(self) -> bool:
+        """Whether another initialization or learning rate could double the gain."""
+        has_room = self.gain is not None and self.gain < GOOD_GAIN
+        return has_room and not any(map(_is_beyond_remedy, self.findings))
 
 
-def decayed(before: Trace, after: Trace) -> Finding | None:
-    """Weights that have shrunk all over the net. Ask only of a run that does not learn."""
-    weights = (p for p in before.params if p.trainable and p.std and p.name.endswith("weight"))
-    sizes = {param.name: param.std for param in weights}
-    shares = [param.std / sizes[param.name] for param in after.params if param.name in sizes]
-    if not (shares and 1 - median(shares) > limit.MOST_SHRINKAGE):
-        return None
+def judge(outcome: Outcome, remedies: Remedies | None = None) -> Diagnosis:
+    """The verdict on a run. Without `remedies`, nothing is tried."""
+    faults = [_graded(f, outcome) for f in outcome.findings if f.kind not in DOUBTS]
+    skipped = list(outcome.skipped)
+    advice = None
+    if remedies and outcome.needs_trials:
+        advice = _tried_advice(outcome, remedies, skipped)
+    if advice is None:
+        advice = _untried_advice(outcome, skipped)
+    if faults:  # a check has named a cause
+        advice = [f for f in advice if f.remedy or f.kind not in ("no_learning", "slow_learning")]
+    found = ranked([*advice, *faults], outcome.trace)
+    return Diagnosis(found, tuple(skipped), outcome.trace, outcome.summary)
+
+
+def _is_beyond_remedy(finding: Finding) -> bool:
+    if finding.kind == "non_finite":
+        return finding.source == "data"
+    is_fault = finding.severity == ERROR and finding.kind not in DOUBTS
+    return is_fault or finding.kind in ("piled_gradient", "fixed_statistics")
+
+
+def _graded(fault: Finding, outcome: Outcome) -> Finding:
+    """A net that learns gets no error. In one that fails, the loop is the likeliest cause."""
+    if outcome.has_failed and fault.kind in OF_THE_LOOP:
+        return replace(fault, severity=ERROR)
+    if outcome.learns or (outcome.gain is None and not outcome.has_blown_up):
+        return replace(fault, severity=WARNING)
+    return fault
+
+
+def _untried_advice(outcome: Outcome, skipped: list[str], remark: str = _UNTRIED) -> list[Finding]:
+    if outcome.learns or any(f.kind == "no_learning" for f in outcome.findings):
+        return []
+    found = [replace(f, message=f.message + remark) for f in outcome.symptoms]
+    if outcome.steps < limit.LEAST_STEPS_TO_STALL and not outcome.has_blown_up:
+        found = [f if f.kind.startswith("rate") else replace(f, severity=WARNING) for f in found]
+    if found or outcome.gain is None:
+        return found
+    if not outcome.has_failed:
+        skipped.append("whether the net learns, as the run does not show that yet.")
+        return []
+    return [_no_learning(outcome, "Let mxinit compare try other initializations and rates.")]
+
+
+def _no_learning(outcome: Outcome, more: str) -> Finding:
     message = (
-        f"The net does not learn, and its weights have shrunk to {median(shares):.2g} of their "
-        "size. Weight decay, or a penalty in the loss, outweighs their gradients: lower it."
+        f"After {outcome.steps} steps, the loss is no lower than a constant output's. Check that "
+        f"the labels belong to their samples. {more}"
     )
-    return Finding("no_learning", ERROR, after.layers[0].name, median(shares), message)
+    return Finding("no_learning", WARNING, _last_layer(outcome), 0, message, outcome.first_step)
 
 
-class _Trials:
-    def __init__(self, exam: Examination, task: Task, steps: int) -> None:
-        self._exam, self._task, self._steps = exam, task, steps
-        self._layer, self._weights = exam.trace.layers[-1].name, exam.replica.weights
-        self._start, self.is_unsure = cache(self._values), task.may_be_by_heart
-        given = self._given = self._trial(_OWN, task.optimizer_spec.rate, steps)
-        self._bar, self._loss = task.standing(given)
-        is_module = isinstance(exam.replica.model, ModuleModel)
-        self._unit = "" if is_module else f" Rates are for trainer.step({given.state.divisor})."
-        self.summary = (
-            ""
-            if given.has_exploded
-            else (
-                f"In {steps} steps, the loss on new samples went from {given.losses[0]:.3g} to "
-                f"{self._loss:.3g}; a constant output has {self._bar.loss:.3g}."
-            )
-        )
+def _tried_advice(outcome: Outcome, remedies: Remedies, skipped: list[str]) -> list[Finding] | None:
+    """None if the trials say nothing about the run."""
+    assert outcome.gain is not None
+    doubts = [finding for finding in outcome.findings if finding.kind in DOUBTS]
+    try:
+        # A copy that learns as it is shows that the run was just short, or that its loop is to blame.
+        gain = max(outcome.gain, remedies.own_gain)
+    except OutOfTime:
+        skipped.append("other initializations and learning rates, as there was no time for trials.")
+        return None
+    is_by_heart = remedies.task.may_be_by_heart
+    remedy = None
+    if gain < GOOD_GAIN and not (is_by_heart and learns(gain)):
+        remedy = remedies.find(2 * gain, bool(doubts))
+    if remedy and not learns(gain) and remedies.fits_its_one_batch and not doubts:
+        skipped.append(BY_HEART)  # the other copy may have had luck
+        return []
+    if remedy:
+        return _cured(outcome, remedies, remedy, doubts, WARNING if learns(gain) else ERROR)
+    if remedies.was_cut_short:
+        skipped.append("some initializations and learning rates, as the time for trials was up.")
+    if learns(gain) or remedies.was_cut_short or outcome.has_blown_up:
+        return None
+    found = [replace(f, severity=WARNING, message=f.message + _NO_CURE) for f in doubts]
+    more = "Or pass batches=, as one may be too few." if remedies.task.is_one_batch else ""
+    return found or [_no_learning(outcome, f"{_NO_CURE.replace(' But no', 'No')} {more}".strip())]
 
-    def _values(self, name: str) -> dict[str, NDArray]:
-        if name == _OWN:
-            return self._weights
-        exam = self._exam
-        with exam.replica.using(dict(self._weights)):
-            context = InitContext(exam.replica, exam.batch, exam.loss, None)
-            if keeps_everything(context.params, context.kept):
-                context = InitContext(exam.replica, exam.batch, exam.loss, [])
-            return context.values(suggestion(context), 0)
 
-    def _trial(self, name: str, rate: float, steps: int) -> Trial:
-        return self._task.advance(self._task.begin(Trial(name, rate), self._start(name)), steps)
+def _cured(
+    outcome: Outcome, remedies: Remedies, remedy: Remedy, doubts: list[Finding], severity: str
+) -> list[Finding]:
+    """The findings that a remedy has proved, and the other doubts as warnings."""
+    proof = _proof(remedies, remedy)
+    tried = {"init": "suggest" if remedy.suggests else None, "rate_factor": remedy.rate_factor}
+    # `--init suggest` would keep the weights that this copy has dropped.
+    proved = {"severity": severity, "remedy": None if remedy.drops_loaded_weights else tried}
+    general = "no_learning" if severity == ERROR else "slow_learning"
+    cause = Finding(general, severity, _last_layer(outcome), remedy.loss, proof, outcome.first_step)
+    found = []
+    if remedy.suggests and doubts:
+        found.append(replace(doubts[0], message=f"{doubts[0].message} {proof}"))
+    if remedy.needs_its_rate:
+        kind = "rate_too_high" if remedy.rate_factor < 1 else "rate_too_low"
+        measured = next((f for f in outcome.symptoms if f.kind == kind), None)
+        step = measured.step if measured else outcome.first_step
+        found.append(replace(cause, kind=kind, value=remedy.rate, step=step))
+    others = [replace(f, severity=WARNING) for f in doubts[1:]] if remedy.suggests else []
+    return [replace(f, **proved) for f in found or [cause]] + others  # type: ignore[arg-type]
 
-    def _at_another_rate(self, name: str) -> Iterator[Trial]:
-        short, rate = max(self._steps // 4, 1), self._given.rate
-        best = climb(lambda r: replace(self._trial(name, r, short), state=None), rate, 2, short)
-        if best and not best.has_exploded and not 0.5 < best.rate / (rate or 1e-30) < 2:
-            yield self._trial(name, best.rate, self._steps)
 
-    def _remedies(self, is_start_in_doubt: bool, is_learning: bool) -> Iterator[Trial]:
-        """Copies that follow some advice, the likeliest first. A net that learns needs a reason."""
-        has_rate = self._task.optimizer_spec.has_rate
-        if is_start_in_doubt:
-            yield self._trial(_NEW, self._given.rate, self._steps)
-        if has_rate and (self._given.is_wild or not is_learning):
-            yield from self._at_another_rate(_OWN)
-        if not is_learning:
-            yield from (
-                () if is_start_in_doubt else [self._trial(_NEW, self._given.rate, self._steps)]
-            )
-            yield from self._at_another_rate(_NEW) if has_rate else ()
+def _proof(remedies: Remedies, remedy: Remedy) -> str:
+    own, spec = remedies.as_it_is, remedies.task.optimizer_spec
+    changes = []
+    if remedy.suggests:
+        keep = " with keep=[]" if remedy.drops_loaded_weights else ""
+        changes.append(f"from the initialization of mxinit.suggest{keep}")
+    if remedy.rate_factor != 1:
+        changes.append(f"at {remedy.rate_factor:g} times the learning rate ({remedy.rate:.3g})")
+    as_it_is = "blew up" if own.has_blown_up else f"got to {remedies.task.standing(own)[1]:.3g}"
+    unit = spec.unit.format(own.state.divisor) if remedy.rate_factor != 1 else ""
+    return (
+        f"In {remedies.task.steps} steps, a copy {' and '.join(changes)} got to a loss of "
+        f"{remedy.loss:.3g}, where one without that change {as_it_is}.{unit}"
+    )
 
-    def graded(self, doubts: list[Finding]) -> list[Finding]:
-        """What is left of the `doubts` about the start, and what the trials add."""
-        task, given = self._task, self._given
-        if task.learns(given):  # advice is worth a warning if it doubles the gain
-            enough = 2 * self._bar.gain(self._loss)
-            remedies = self._remedies(bool(doubts), True) if enough < 1 else ()
-            better = next((t for t in remedies if Baseline.gain(*task.standing(t)) > enough), None)
-            return self._advice(better, doubts, WARNING) if better else []
-        if not given.has_exploded:
-            with task.replica.using(given.state.weights):
-                after = Recording(task.replica, self._exam.batch, self._exam.loss).trace
-            if shrunk := decayed(self._exam.trace, after):
-                return [shrunk]
-        # One batch may be too few samples to learn from, but any sound net can fit it.
-        fits = task.is_one_batch and task.fits(given)
-        works = task.fits if task.is_one_batch and not fits else task.learns
-        if working := next(filter(works, self._remedies(bool(doubts), False)), None):
-            self.is_unsure = fits and not (doubts or given.is_wild)  # the other may have had luck
-            return [] if self.is_unsure else self._advice(working, doubts, ERROR)
-        remark = " But no other start or rate learned either."
-        advice = "pass batches=, as one may be too few" if task.is_one_batch else "try more steps"
-        message = (
-            f"In {self._steps} steps, no start and no rate did better on new samples than a "
-            f"constant output. Check that the labels belong to their samples, or {advice}."
-        )
-        found = [replace(f, severity=WARNING, message=f.message + remark) for f in doubts]
-        return found or [Finding("no_learning", WARNING, self._layer, self._loss, message)]
 
-    def _advice(self, working: Trial, doubts: list[Finding], severity: str) -> list[Finding]:
-        """What is wrong with the given trial, beside one that is `working`."""
-        given, reached = self._given, self._task.standing(working)[1]
-        story = (
-            f"At a rate of {given.rate:g}, the loss goes from {given.losses[0]:.3g} to "
-            f"{given.losses[-1]:.3g} in {len(given.losses)} steps."
-        )
-        found = []
-        if working.rate != given.rate:
-            kind = "rate_too_high" if working.rate < given.rate else "rate_too_low"
-            start = " from mxinit.suggest's start" if working.name == _NEW else ""
-            remedy = f"At {working.rate:g}{start}, it gets to {reached:.3g}: use about that rate."
-            message = f"{story} {remedy}{self._unit}"
-            found.append(Finding(kind, severity, self._layer, working.rate, message))
-        if working.name == _OWN:
-            return found + [replace(doubt, severity=WARNING) for doubt in doubts]
-        proof = f"From mxinit.suggest's start, a copy got to a loss of {reached:.3g}."
-        if not doubts and not found:
-            return [Finding("no_learning", severity, self._layer, self._loss, f"{story} {proof}")]
-        graded = [replace(f, severity=severity, message=f"{f.message} {proof}") for f in doubts[:1]]
-        return found + graded + [replace(doubt, severity=WARNING) for doubt in doubts[1:]]
+def _last_layer(outcome: Outcome) -> str:
+    return outcome.trace.layers[-1].name if outcome.trace.layers else "loss"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
@@ -194,6 +195,12 @@ def upstream(outputs: Iterable[Node], given: Iterable[Node] = ()) -> list[Node]:
 def to_json(symbol: Any) -> str:
     """A symbol's JSON. By default MXNet strips AMP's casts from a copy, and leaks that copy."""
     return symbol.tojson(remove_amp_cast=False)
+
+
+def variable_attrs(symbol: Any) -> dict[str, dict[str, str]]:
+    """The attributes of each variable. MXNet's `attr_dict` fails on a name with a dollar sign."""
+    variables = (node for node in json.loads(to_json(symbol))["nodes"] if node["op"] == "null")
+    return {node["name"]: node["attrs"] for node in variables if node.get("attrs")}
 
 
 def from_json(graph: dict[str, Any], params: Collection[str]) -> list[Node]:

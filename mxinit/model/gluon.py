@@ -14,7 +14,7 @@ from mxnet.ndarray import NDArray
 
 from ..arrays import as_numpy, classic, in_this_mode, stored_as
 from ..errors import MxinitError
-from ..graph.nodes import Node
+from ..graph.nodes import Node, variable_attrs
 from ..param import Param, role_from_name, saved_initializer
 from ..worker import in_worker
 from .model import Model, forget_state
@@ -43,7 +43,7 @@ class GluonModel(Model):
         saved_attrs: dict[str, dict[str, str]] = {}
         for block in self.blocks:
             if isinstance(block, gluon.SymbolBlock):
-                saved_attrs.update(block._cached_graph[1].attr_dict())
+                saved_attrs.update(variable_attrs(block._cached_graph[1]))
         paths = self._paths()
         return {
             name: declare(param, tuple(dict.fromkeys(paths[name])), saved_attrs.get(name))

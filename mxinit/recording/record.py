@@ -191,7 +191,7 @@ class Recording:
             for name, mean, std in zip(names, moments.mean.tolist(), moments.std.tolist()):
                 param = self._replica.declared[name]
                 rows[name].update(path=param.path, name=name, layer=owners.get(name))
-                rows[name].update(trainable=param.trainable, mean=mean, std=std)
+                rows[name].update(trainable=param.trainable, role=param.role, mean=mean, std=std)
         return rows
 
     def _backward(

@@ -59,6 +59,7 @@ class ParamStats:
     grad_std: float | None = None
     grad_norm: float | None = None
     update: float | None = None  # in a run: the RMS of the next step, over that of the parameter
+    role: str = "weight"
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,8 @@ class BlockCopies:
     def __init__(self, replica: Any) -> None:
         self._replica, self._parameters = replica, getattr(replica.model, "parameters", {})
         self._large: dict[int, Any] = {}
+        #: The parameters that the model or the loss can reach, but that are not the model's.
+        self.foreign: set[gluon.Parameter] = set()
         self._new_copier = partial(
             Copier, self._stand_in, replica.names, self._large, replica.borrows
         )
@@ -47,7 +49,8 @@ class BlockCopies:
         kind: Any = type(param)
         twin: Any = object.__new__(_stand_in_class(kind) if ours else kind)
         twin.__dict__.update(vars(param), _var=None, _trainer=None, _grad=None, init=None)
-        if not ours:  # of a block that only the loss uses
+        if not ours:  # of a block that only the loss uses, or that the model keeps in a list
+            self.foreign.add(param)
             twin._data = param._data and [array.detach().copy() for array in param._data]
             return twin
         twin._replica, twin._data, twin._stype = replica, None, "default"

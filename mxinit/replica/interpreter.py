@@ -35,7 +35,7 @@ class SymbolRunner:
     ) -> list[NDArray]:
         """The outputs. Without a `capture`, MXNet runs the whole graph as it does in training."""
         if capture:
-            return _interpret(self._symbol, inputs, weight, capture)
+            return _interpret(self._symbol, inputs, weight, capture, self._sparse)
         if not self._names:
             self._symbol = trainable(self._symbol, inputs, self._ctx, self._sparse)
             self._names = self._symbol.list_inputs()
@@ -56,6 +56,7 @@ def _interpret(
     inputs: dict[str, NDArray],
     weight: Callable[[str], NDArray | None],
     capture: Capture,
+    sparse: Collection[str],
 ) -> list[NDArray]:
     """The outputs of `symbol`. `weight` gives a parameter by name, or None if there is none.
 
@@ -78,7 +79,7 @@ def _interpret(
         return results[source[0]][source[1]]
 
     for position, entry in enumerate(nodes):
-        _make_dense(entry)
+        _make_dense(entry, nodes, sparse)
         op, sources = entry["op"], entry["inputs"]
         if op == "null":
             continue
@@ -109,10 +110,8 @@ def trainable(
     """`symbol` as it is interpreted, but with its dropout, and for MXNet to run as a whole."""
     graph = json.loads(to_json(symbol))
     for entry in graph["nodes"]:
-        _make_dense(entry)
+        _make_dense(entry, graph["nodes"], sparse)
         attrs = entry["attrs"] = runnable(entry["op"], entry.get("attrs", {}), ctx)
-        if entry["op"] == "Embedding" and graph["nodes"][entry["inputs"][1][0]]["name"] in sparse:
-            attrs["sparse_grad"] = "True"
         attrs.pop("__shape__", None)  # batches have any size
         if attrs.get("__dtype__") == "2" and dtype_on("float16", ctx) != "float16":
             del attrs["__dtype__"]
@@ -121,11 +120,13 @@ def trainable(
     return mx.sym.load_json(json.dumps(graph, ensure_ascii=False))
 
 
-def _make_dense(entry: dict[str, Any]) -> None:
-    """A replica holds the weights of a symbol as dense arrays."""
+def _make_dense(entry: dict[str, Any], nodes: list[Any], sparse: Collection[str]) -> None:
+    """A replica holds weights as dense arrays. Those in `sparse` still get sparse gradients."""
     entry["op"] = entry["op"].replace("_contrib_SparseEmbedding", "Embedding")
     for key in ("sparse_grad", "deterministic", "__storage_type__"):
         entry.get("attrs", {}).pop(key, None)
+    if entry["op"] == "Embedding" and nodes[entry["inputs"][1][0]]["name"] in sparse:
+        entry["attrs"]["sparse_grad"] = "True"
 
 
 def _lacks_label(entry: dict[str, Any], nodes: list[Any], inputs: Collection[str]) -> bool:

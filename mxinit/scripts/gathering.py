@@ -7,7 +7,7 @@ from glob import escape
 
 from mxnet import gluon
 
-from ..diagnosis.sample import Sample, SeenRows
+from ..diagnosis.sample import Sample
 from ..errors import MxinitError
 from ..initializers.constant import Keep
 from ..model import GluonModel
@@ -19,6 +19,7 @@ from ..schemes.scheme import Scheme
 from ..schemes.sites import live_blocks
 from ..suggesting.fitting import MOST_SAMPLES
 from ..suggesting.suggestion import suggest_for
+from ..training.epochs import SeenRows
 from ..watching.steps import Step
 from ..watching.watch import Watch
 
@@ -41,6 +42,8 @@ class Gathering:
     def add(self, step: Step) -> bool:
         """Take in a step, and say whether more are wanted."""
         sample = step.first_pass.sample
+        if step.run.makes_its_own_data:
+            raise MxinitError("the net makes its own training data, which mxinit cannot follow")
         if not sample:
             return step.run.steps < _MOST_BATCHES
         if not self._first:

@@ -30,7 +30,9 @@ class Session:
         self, watch: Watch, init: mx.init.Initializer | None = None, rate_factor: float = 1
     ) -> None:
         self.watch = watch
+        watch.rate_factor = rate_factor
         self.most_steps: float = math.inf
+        self.was_cut_short = False
         #: Gets the lines on what `init` has initialized, and what it has kept.
         self.say: Callable[[str], None] = lambda line: None
         self.after_step: Callable[[Step], None] = lambda step: None
@@ -73,6 +75,7 @@ class Session:
 
     def _before_backward(self, seen: Pass) -> None:
         if self.most_steps < math.inf and self.watch.steps.count >= self.most_steps:
+            self.was_cut_short = True
             raise StopTraining
         if not (self._override and seen.sample) or self.watch.steps.count > _STEPS_TO_SEE_ALL_NETS:
             return

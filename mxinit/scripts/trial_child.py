@@ -12,12 +12,13 @@ import random
 import sys
 from typing import Any
 
+import mxnet as mx
 import numpy as np
 
 from ..arrays import arrays_in
-from ..diagnosis.sample import SeenRows
 from ..errors import MxinitError, cause
 from ..initializers.config import loads
+from ..training.epochs import SeenRows
 from ..watching.passes import patched
 from ..watching.steps import Step
 from ..watching.watch import Watch
@@ -42,7 +43,7 @@ class _Child:
         try:
             with patched(logging.FileHandler, "emit", self._log):
                 code = self._suggest() if self._job["suggests"] else self._train()
-            self._report(exit_code=code, failure=self._watch.failure)
+            self._report(exit_code=code)
         except MxinitError as error:
             self._report(refused=str(error))
 
@@ -57,15 +58,24 @@ class _Child:
         job = self._job
         session = Session(self._watch, job["init"] and loads(job["init"]), job["rate_factor"])
         session.after_step = self._after_step
-        return session.run(job["words"], self._script)
+        session.most_steps = job["most_steps"]
+        self._watch.steps.keeps_batches = job["measures_gain"]
+        code = session.run(job["words"], self._script)
+        run, gain = self._watch.main, None
+        if job["measures_gain"] and run.run.first and not code:
+            gain = self._watch.passes.safely(run.run.gain, run.rerun.samples)
+        ending = {"has_ended": not session.was_cut_short, "failure": self._watch.failure}
+        self._report(ending={**ending, "gain": gain})
+        return code
 
     def _after_step(self, step: Step) -> None:
         if step.run.steps == _STEPS_TO_SEE_A_GAN and self._watch.is_opposed:
             raise MxinitError("its nets train against each other, so mxinit cannot rank them")
-        if step.run is self._watch.main:
+        if step.run is self._watch.main or step.run.turns == 1:  # the next fold or stage
             is_new = self._seen.is_new(arrays_in(step.first_pass.data))
-            rate = step.optimizer and step.optimizer.lr
-            self._report(loss=step.loss, is_new=is_new, learning_rate=rate)
+            self._report(
+                loss=step.loss, is_new=is_new, learning_rate=_learning_rate(step.optimizer)
+            )
 
     def _suggest(self) -> int:
         gathering = Gathering(self._watch, self._job["skipped_steps"])
@@ -84,6 +94,13 @@ class _Child:
             except Exception as error:
                 raise MxinitError(f"it has no suggestion for this script: {cause(error)}") from None
         return code
+
+
+def _learning_rate(optimizer: Any) -> float | None:
+    """As the script has set it. Asking a schedule might move that on."""
+    if optimizer is None or isinstance(optimizer, mx.optimizer.AdaDelta):
+        return None
+    return float(getattr(optimizer.lr_scheduler, "base_lr", optimizer.lr) or 0)
 
 
 if __name__ == "__main__":

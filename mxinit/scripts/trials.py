@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import json
+import math
 import re
 import sys
 import tempfile
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +28,30 @@ _START_TRIAL = (
 )
 
 
+@dataclass
+class TrialResult:
+    """What a trial has shown. An unknown loss stands as 0."""
+
+    losses: list[float] = field(default_factory=list)
+    #: Each report of a validation figure: after how many steps it came, and its value.
+    figures: list[tuple[int, float]] = field(default_factory=list)
+    new_steps: int = 0  # before the samples began to recur
+    is_loss_unknown: bool = False
+    has_ended: bool = False  # by itself
+    learning_rate: float | None = None
+    gain: float | None = None
+    failure: str = ""  # of mxinit's
+
+    def add_step(self, report: dict[str, Any]) -> None:
+        """Take in the report of a step."""
+        if report["is_new"] and self.new_steps == len(self.losses):
+            self.new_steps += 1
+        self.is_loss_unknown |= report["loss"] is None
+        self.losses.append(report["loss"] or 0.0)
+        if report["learning_rate"]:
+            self.learning_rate = max(self.learning_rate or 0, report["learning_rate"])
+
+
 class Script:
     """A script with its arguments. `denied` has the paths to which its trials could not write."""
 
@@ -35,18 +61,51 @@ class Script:
         self._isolation = isolation
         self._longest_wait: float | None = None  # for a report, in the trials so far
 
-    def trial(self, init: Any = None, rate_factor: float = 1) -> Iterator[dict[str, Any]]:
-        """The trial's steps, and its lines of `output` and `log`. Closing this ends the trial."""
+    def trial(
+        self,
+        init: Any,
+        rate_factor: float,
+        most_steps: int,
+        pattern: re.Pattern[str] | None = None,
+        most_figures: int | None = None,
+        tick: Callable[[], object] = lambda: None,
+        measures_gain: bool = False,
+    ) -> TrialResult:
+        """Train for `most_steps`, or until `pattern` has matched `most_figures` times.
+
+        It is looked for in the output, and if it is not there, in what is logged to files.
+        """
         job = {"init": init and init.dumps(), "rate_factor": rate_factor, "suggests": False}
-        patience: float = _FIRST_PATIENCE
-        if self._longest_wait is not None:
-            patience = max(_PATIENCE * self._longest_wait, _LEAST_PATIENCE)
-        return self._messages(job, patience)
+        job.update(most_steps=most_steps, measures_gain=measures_gain)
+        result = TrialResult()
+        figures: dict[str, list[tuple[int, float]]] = {"output": [], "log": []}
+        with closing(self._messages(job, self._patience())) as messages:
+            for message in messages:
+                if "loss" in message:
+                    result.add_step(message)
+                    tick()
+                if "ending" in message:
+                    vars(result).update(message["ending"])
+                for source in figures.keys() & message if pattern and result.losses else ():
+                    found = _numbers(pattern, message[source])
+                    figures[source] += [(len(result.losses), number) for number in found]
+                result.figures = figures["output"] or figures["log"]
+                is_lost = result.losses and not math.isfinite(result.losses[-1])
+                if len(result.figures) >= (most_figures or math.inf) or (
+                    is_lost and not measures_gain
+                ):
+                    break
+        return result
+
+    def _patience(self) -> float:
+        if self._longest_wait is None:
+            return _FIRST_PATIENCE
+        return max(_PATIENCE * self._longest_wait, _LEAST_PATIENCE)
 
     def suggestion(self, skipped_steps: int = 0) -> mx.init.Initializer:
         """`suggest`, fitted to the script's batches after `skipped_steps`."""
         job = {"suggests": True, "skipped_steps": skipped_steps}
-        with closing(self._messages(job, _FIRST_PATIENCE)) as messages:  # type: ignore[type-var]
+        with closing(self._messages(job, _FIRST_PATIENCE)) as messages:
             return next(loads(message["config"]) for message in messages if "config" in message)
 
     def notes(self) -> list[str]:
@@ -56,7 +115,9 @@ class Script:
         more = f" and {len(self.denied) - 3} more" if len(self.denied) > 3 else ""
         return [f"Trials were denied writing to {', '.join(list(self.denied)[:3])}{more}."]
 
-    def _messages(self, job: dict[str, Any], patience: float) -> Iterator[dict[str, Any]]:
+    def _messages(
+        self, job: dict[str, Any], patience: float
+    ) -> Generator[dict[str, Any], None, None]:
         last_lines: deque[str] = deque(maxlen=200)
         ending: dict[str, Any] = {}
         with tempfile.TemporaryFile("w+", encoding="utf-8") as file:
@@ -87,10 +148,16 @@ class Script:
     def _timed(self, messages: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
         last = time.monotonic()
         for message in messages:
-            if "loss" in message:
+            if "output" not in message:
                 self._longest_wait = max(self._longest_wait or 0, time.monotonic() - last)
                 last = time.monotonic()
             yield message
+
+
+def _numbers(pattern: Any, line: str) -> Iterator[float]:
+    for text in pattern.findall(line):
+        with suppress(ValueError):
+            yield float(text.rstrip(".,"))  # a sentence may end after it
 
 
 def _crash(lines: Sequence[str], ending: dict[str, Any]) -> str:

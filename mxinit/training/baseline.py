@@ -1,4 +1,4 @@
-"""Whether a net learns: the one judge for `diagnose`, `compare` and a run that is watched."""
+"""The loss of a constant output, which a net that learns has to get below."""
 
 from __future__ import annotations
 
@@ -16,6 +16,12 @@ from .loss_probe import LossProbe, Values
 from .objective import Loss
 
 LEAST_GAIN = 0.03
+_LEAST_SAMPLES = 32  # for a constant to be fitted to
+
+
+def learns(gain: float) -> bool:
+    """Whether a gain, on samples that the net has not trained on, is clearly above none."""
+    return bool(gain > LEAST_GAIN)
 
 
 @dataclass(frozen=True)
@@ -29,34 +35,44 @@ class Baseline:
         """The share of that room by which a loss on the same samples is lower."""
         return (self.loss - loss) / self.room if math.isfinite(loss) else -math.inf
 
-    def learns(self, loss: float) -> bool:
-        """Whether a loss on samples that the net has not trained on is clearly below the bar."""
-        return self.gain(loss) > LEAST_GAIN
-
 
 class ConstantOutput:
-    """What a net can do without its input, fitted once on one batch."""
+    """What a net can do without its input. It is fitted once, on the first of `batches`."""
 
-    def __init__(self, replica: Replica, batch: Batch, loss: Loss | None) -> None:
-        tail = LossProbe(replica, batch, loss, replica.graph.exits)
-        self._best, value = tail.best_constant(per_unit=False) if tail.now else ({}, math.inf)
-        room = value - tail.floor(tail.spread_out(self._best), value - max(abs(value), 1))
+    def __init__(self, replica: Replica, batches: Sequence[Batch], loss: Loss | None) -> None:
+        first, *others = _enough_of(batches)
+        probe = LossProbe(replica, first, loss, replica.graph.exits)
+        self._best: dict[str, np.ndarray] = {}
+        if not probe.now:
+            self._room = 1.0
+            return
+        with probe.averaged_with(others):
+            self._best, value = probe.best_constant(per_unit=False)
+        room = value - probe.floor(probe.spread_out(self._best), value - max(abs(value), 1))
         # A likelihood can have any offset, and no floor. One that compares samples is flat here.
         self._room = min(room, max(abs(value), 1)) if room > 0 else abs(value) or 1
 
-    def bar(self, replica: Replica, batches: Sequence[Batch], loss: Loss | None) -> Baseline:
+    def baseline(self, replica: Replica, batches: Sequence[Batch], loss: Loss | None) -> Baseline:
         """On `batches`, the better of that constant and of the replica's own mean output.
 
         The mean has whatever the net has learned of the labels' frequencies, as a dead one can.
         """
-        tail = LossProbe(replica, batches[0], loss, replica.graph.exits)
-        options = [{node: _mean_of(values, tail, node) for node, values in tail.now.items()}]
-        options = options if batches[0].size > 1 else []
-        if all(node.weight in self._best for node in tail.now):
-            options.append(tail.spread_out(self._best))
-        return Baseline(
-            min(_loss_on(tail, batches, values) for values in options or [tail.now]), self._room
-        )
+        probes = [LossProbe(replica, x, loss, replica.graph.exits) for x in _enough_of(batches)]
+        probe = probes[0]
+        options = []
+        if len(probes) * batches[0].size > 1:
+            options.append({node: _mean_output(probes, node) for node in probe.now})
+        if all(node.weight in self._best for node in probe.now):
+            options.append(probe.spread_out(self._best))
+        least = min(_loss_on(probe, batches, values) for values in options or [probe.now])
+        return Baseline(least, self._room)
+
+
+def _enough_of(batches: Sequence[Batch]) -> list[Batch]:
+    """The first one, with more of its shape if it is small."""
+    first = batches[0]
+    alike = [batch for batch in batches if batch.form == first.form]
+    return alike[: max(_LEAST_SAMPLES // first.size, 1)] if first.size < 8 else [first]
 
 
 def of_one_shape(batches: Sequence[Batch]) -> list[int]:
@@ -66,10 +82,12 @@ def of_one_shape(batches: Sequence[Batch]) -> list[int]:
     return [place for place, form in enumerate(forms) if form == usual]
 
 
-def _mean_of(values: np.ndarray, tail: LossProbe, node: Node) -> np.ndarray:
-    return np.broadcast_to(values.mean(axis=tail.axes[node][0], keepdims=True), values.shape)
+def _mean_output(probes: Sequence[LossProbe], node: Node) -> np.ndarray:
+    outputs = [probe.now[node] for probe in probes if node in probe.now]
+    mean = np.mean(outputs, axis=0).mean(axis=probes[0].axes[node][0], keepdims=True)
+    return np.broadcast_to(mean, outputs[0].shape)
 
 
-def _loss_on(tail: LossProbe, batches: Sequence[Batch], values: Values) -> float:
-    mean = np.mean([tail.loss_on(batch, values) for batch in batches])
+def _loss_on(probe: LossProbe, batches: Sequence[Batch], values: Values) -> float:
+    mean = np.mean([probe.loss_on(batch, values) for batch in batches])
     return float(mean) if np.isfinite(mean) else math.inf

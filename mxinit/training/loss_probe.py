@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -59,8 +60,7 @@ class LossProbe:
         self.now = {node: self._given[node][0].asnumpy() for node in starts if node in self._given}
         self.axes = axes_of(graph.flow, batch.sample_axis)
         self._units = {node: self.axes[node][1] % len(node.shape) for node in self.now}
-        labels = list(map(as_numpy, arrays_in(batch.label)))
-        self.has_one_label = bool(labels) and all(x.min() == x.max() for x in labels)
+        self._others: list[Batch] = []
         widths = [node.shape[axis] for node, axis in self._units.items()]
         # The classes may be made after the last layers, by a reshape or a product.
         widths += [node.shape[-1] for node in graph.outputs if len(node.shape) > 1]
@@ -69,9 +69,26 @@ class LossProbe:
         if self.now and replica.reseeds:
             self._reseeds = self.loss(self.now) != self.loss(self.now)
 
+    @property
+    def has_one_label(self) -> bool:
+        """Whether all samples have the same label."""
+        columns = zip(*(arrays_in(batch.label) for batch in (self._batch, *self._others)))
+        labels = [np.stack(list(map(as_numpy, column))) for column in columns]
+        return bool(labels) and all(label.min() == label.max() for label in labels)
+
+    @contextmanager
+    def averaged_with(self, others: list[Batch]) -> Iterator[None]:
+        """For a while, `loss` and `gradient` are means over more batches of the same shape."""
+        self._others = others
+        try:
+            yield
+        finally:
+            self._others = []
+
     def loss(self, values: Values, labels: dict[int, np.ndarray] | None = None) -> float:
         """The mean loss, if the outputs were `values` and some of the label arrays `labels`."""
         value = self._objective(values, self._with(labels) if labels else self._batch)[0].value()
+        value = float(np.mean([value, *(self.loss_on(batch, values) for batch in self._others)]))
         return value if math.isfinite(value) else math.inf
 
     def loss_on(self, batch: Batch, values: Values) -> float:
@@ -80,6 +97,11 @@ class LossProbe:
 
     def slope(self, values: Values, other: Batch | None = None) -> tuple[float, Values]:
         """The mean loss at `values`, perhaps on an `other` batch, and its gradient."""
+        if self._others and not other:
+            each = [self.slope(values, batch) for batch in (self._batch, *self._others)]
+            losses, gradients = zip(*each)
+            mean = {node: np.mean([x[node] for x in gradients], axis=0) for node in values}
+            return float(np.mean(losses)), mean
         goal, arrays = self._objective(values, other or self._batch, True, bool(other))
         backward(goal.terms)
         found = {node: gradient_of(array) for node, array in arrays.items()}

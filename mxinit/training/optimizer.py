@@ -5,7 +5,8 @@ from __future__ import annotations
 import copy
 import inspect
 import math
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import mxnet as mx
@@ -24,6 +25,7 @@ _UNUSED: dict[str, Any] = {
     "cumgrads": {},
     "weight_previous": {},
 }
+_STEPS_TO_THE_PEAK = 1000  # of a schedule that does not say how long it warms up
 
 
 class OptimizerSpec:
@@ -49,17 +51,44 @@ class OptimizerSpec:
             {"learning_rate", "lr_scheduler"} & set(settings or ())
         )
         self._template = _unused(optimizer)
+        self._divides = isinstance(model, GluonModel)  # by the n of `trainer.step(n)`
         if self._trainer and isinstance(model, GluonModel):
-            self._template.rescale_grad = self._trainer._scale
+            # AMP divides `_scale` by a factor that it also puts on the loss.
+            scale = getattr(self._trainer, "_amp_original_scale", self._trainer._scale)
+            self._template.rescale_grad = scale
             own = model.parameters
             if any(own.get(param.name) is param for param in self._trainer._params):
                 self.indices = {n: i for n, i in self.indices.items() if own[n]._trainer}
-        schedule = copy.deepcopy(self._template.lr_scheduler)
-        steps = sorted({*range(1000), getattr(schedule, "warmup_steps", 0)})
+        self._schedule: Callable[[], Any] = partial(copy.deepcopy, self._template.lr_scheduler)
+        schedule = self._schedule()
+        steps = sorted({*range(_STEPS_TO_THE_PEAK), getattr(schedule, "warmup_steps", 0)})
         first = self._template.begin_num_update
         self.rate = float(
             max(schedule(first + step) for step in steps) if schedule else optimizer.lr
         )
+
+    def follow(self, rescale_grad: float, rates: Sequence[float], factor: float) -> None:
+        """Step as a run did: with its `rescale_grad`, and `factor` times its learning rates.
+
+        `rates` has those of its first steps, unless the optimizer has a schedule.
+        """
+        self._divides = False
+        self._template.rescale_grad = rescale_grad
+        schedule = self._template.lr_scheduler
+        if schedule:
+            self._schedule = lambda: _scaled(copy.deepcopy(schedule), factor)
+            self.rate *= factor
+        else:
+            first = self._template.begin_num_update + 1
+            self._schedule = lambda: (
+                lambda n: factor * rates[min(max(n - first, 0), len(rates) - 1)]
+            )
+            self.rate = factor * max(rates[:_STEPS_TO_THE_PEAK])
+
+    @property
+    def unit(self) -> str:
+        """A sentence on what a learning rate is meant for, with the place for the divisor."""
+        return " The learning rates are for trainer.step({})." if self._divides else ""
 
     def _create(self, name: Any, settings: dict[str, Any]) -> mx.optimizer.Optimizer:
         if not isinstance(name, str):
@@ -80,9 +109,10 @@ class OptimizerSpec:
     def optimizer(self, rate: float) -> mx.optimizer.Optimizer:
         """A new optimizer at `rate`. A schedule keeps its shape, and peaks at that rate."""
         made = copy.deepcopy(self._template)
-        made.lr, schedule = rate, made.lr_scheduler
-        if schedule and self.rate and rate != self.rate:
-            made.lr_scheduler = lambda step: schedule(step) * rate / self.rate
+        made.lr = rate
+        made.lr_scheduler = self._schedule()
+        if made.lr_scheduler and self.rate and rate != self.rate:
+            made.lr_scheduler = _scaled(made.lr_scheduler, rate / self.rate)
         if isinstance(self._model, GluonModel):
             made.param_dict = {i: self._model.parameters[n] for n, i in self.indices.items()}
         else:
@@ -94,7 +124,7 @@ class OptimizerSpec:
 
         It is that of the Trainer's last step, unless that was the size of another batch.
         """
-        if isinstance(self._model, ModuleModel):
+        if not self._divides:
             return 1
         if not (self._trainer and self._trainer.optimizer.num_update):
             return count
@@ -133,6 +163,10 @@ class OptimizerSpec:
         return np.concatenate([as_numpy(weight).reshape(-1) for weight in weights]) - values[1]
 
 
+def _scaled(schedule: Callable[[int], float], factor: float) -> Callable[[int], float]:
+    return lambda step: schedule(step) * factor
+
+
 def _trainer_of(given: Any) -> gluon.Trainer | None:
     if isinstance(given, gluon.Trainer):
         return given
@@ -147,7 +181,8 @@ def _unused(optimizer: mx.optimizer.Optimizer) -> mx.optimizer.Optimizer:
     twin._all_index_update_counts, twin.num_update = {0: {}}, twin.begin_num_update
     twin._index_update_count = twin._all_index_update_counts[0]
     schedule = twin.lr_scheduler
-    if isinstance(schedule, mx.lr_scheduler.LRScheduler) and vars(schedule).get("count"):
-        schedule.count = schedule.cur_step_ind = 0  # the factor schedules count as they go
+    counting = mx.lr_scheduler.FactorScheduler, mx.lr_scheduler.MultiFactorScheduler
+    if isinstance(schedule, counting) and schedule.count:
+        schedule.count = schedule.cur_step_ind = 0
         schedule.base_lr = schedule.warmup_final_lr if twin.lr is None else twin.lr
     return twin

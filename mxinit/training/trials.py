@@ -1,45 +1,50 @@
-"""The losses of a short training run, and the one search for a rate."""
+"""The losses of a short training run, and the one search for a learning rate."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from statistics import median
 from typing import Any
 
 import numpy as np
 
 FEW_STEPS = 6  # in fewer, one hard batch looks like divergence
+_MOST_NOTCHES, _MOST_NOTCHES_ON_A_PLATEAU = 20, 6
+
+
+def has_blown_up(losses: Sequence[float]) -> bool:
+    """Whether a loss ends as NaN or infinity, or at over twice what it was at first."""
+    if not losses:
+        return False
+    if not math.isfinite(losses[-1]):
+        return True
+    first, latest = losses[0], median(losses[-FEW_STEPS:])
+    return len(losses) >= FEW_STEPS and not latest <= first + abs(first)
 
 
 @dataclass(eq=False)
 class Trial:
-    """One start at one rate. `losses[i]` is the mean loss on batch i, before the step on it."""
+    """One initialization at one learning rate. `losses[i]` is that of batch i, before its step."""
 
     name: str
     rate: float
     losses: list[float] = field(default_factory=list)
-    #: Where batches recur: after some numbers of steps, the loss on each that was held out.
+    #: After some numbers of steps, the loss on each batch that was held out.
     held_out: dict[int, list[float]] = field(default_factory=dict)
     state: Any = None  # with which it can go on
+    error: str | None = None  # why it crashed
 
     @property
-    def has_exploded(self) -> bool:
-        """Whether the loss is beyond recovery, so that more steps would be wasted."""
-        first, last = self.losses[0], self.losses[-1]
-        return not math.isfinite(last) or last - first > 1e3 * (abs(first) + 1)
+    def has_ended(self) -> bool:
+        """Whether more steps would be wasted."""
+        return bool(self.error) or bool(self.losses and not math.isfinite(self.losses[-1]))
 
     @property
-    def is_wild(self) -> bool:
-        """Whether the loss has ever been twice what it was at first."""
-        return self.has_exploded or max(self.losses) > self.losses[0] + abs(self.losses[0])
-
-    @property
-    def diverges(self) -> bool:
-        """Whether the loss has ended well above where it began."""
-        if self.has_exploded or len(self.losses) < FEW_STEPS:
-            return self.has_exploded
-        return bool(np.mean(self.latest()) > self.losses[0] + 0.5 * abs(self.losses[0]))
+    def has_blown_up(self) -> bool:
+        """See `has_blown_up`."""
+        return has_blown_up(self.losses)
 
     def latest(self, steps: int | None = None) -> list[float]:
         """The training losses over the last 30% of `steps`."""
@@ -50,8 +55,9 @@ class Trial:
         return self.held_out.get(steps or len(self.losses)) or self.latest(steps)
 
     def score(self, steps: int | None = None) -> float:
-        """The mean of `unseen`; infinite if the trial has exploded, or has not come so far."""
-        if self.has_exploded or len(self.losses) < (steps or 0):
+        """The mean of `unseen`; infinite if the trial has blown up by then, or ended before."""
+        steps = steps or len(self.losses)
+        if not 0 < steps <= len(self.losses) or has_blown_up(self.losses[:steps]):
             return math.inf
         return float(np.nan_to_num(np.mean(self.unseen(steps)), nan=math.inf, posinf=math.inf))
 
@@ -62,31 +68,34 @@ def window(steps: int) -> slice:
 
 
 def notches(rate: float, count: int) -> float:
-    """The rate `count` half decades away, where 1, 3, 10 and so on are half a decade apart."""
+    """The learning rate `count` half decades away, on the scale 1, 3, 10 and so on."""
     place = round(2 * math.log10(rate or 1e-8)) + count
     return float(f"{3 if place % 2 else 1}e{place // 2}")
 
 
-def climb(
-    trial_at: Callable[[float], Trial | None], rate: float, stride: int, steps: int
-) -> Trial | None:
-    """Try rates around `rate`, and further out while the loss improves there. Returns the best.
+def search_rate(trial_at: Callable[[float], Trial | None], rate: float, steps: int) -> float | None:
+    """Try learning rates a factor of ten apart, from `rate` on. Returns the one with the least loss.
 
     `trial_at` gives a trial that has had `steps`, or None if there is no room for one.
     """
-    tried: dict[int, Trial] = {}
-    place, best = 0, 0
-    while abs(place) <= 20 and (trial := trial_at(notches(rate, place))):
-        tried[place] = trial
+    scores: dict[int, float] = {}
+    place = best = 0
+    while abs(place) <= _MOST_NOTCHES and (trial := trial_at(notches(rate, place))):
         # Rates that are too low to make any difference tie, and the way on from them is up.
-        best = min(tried, key=lambda at: (float(f"{tried[at].score(steps):.5g}"), -at))
-        low, high = min(tried), max(tried)
-        if tried[best].diverges or tried[low].is_wild or best == low < high:
-            place = low - stride
-        elif best == high:
-            place = high + stride
-        elif low > -6 and tried[best].score(steps) > 0.97 * trial.losses[0]:
-            place = low - stride  # on a plateau, the best is no guide
+        scores[place] = float(f"{trial.score(steps):.5g}")
+        if not place:
+            first_loss = trial.losses[0] if trial.losses else math.inf
+        best = min(scores, key=lambda at: (scores[at], -at))
+        lowest, highest = min(scores), max(scores)
+        is_plateau = scores[best] > first_loss - 0.03 * abs(
+            first_loss
+        )  # there the best is no guide
+        if scores[lowest] == math.inf or best == lowest < highest:
+            place = lowest - 2
+        elif best == highest:
+            place = highest + 2
+        elif is_plateau and lowest > -_MOST_NOTCHES_ON_A_PLATEAU:
+            place = lowest - 2
         else:
             break
-    return tried.get(best)
+    return notches(rate, best) if scores.get(best, math.inf) < math.inf else None

@@ -9,12 +9,10 @@ import numpy as np
 from mxnet import gluon
 from mxnet.ndarray import NDArray
 
-from ..arrays import arrays_in
 from ..diagnosis import thresholds as limit
 from ..diagnosis.findings import ERROR, WARNING, Finding
 from ..diagnosis.sample import Sample
 from ..model import GluonModel, open_model
-from ..replica.reading import is_data_batch
 
 _MOST_BATCHES, _MOST_FEATURES = 64, 256
 
@@ -28,16 +26,13 @@ class LoopChecks:
         self._predicted_on: list[tuple[tuple[int, ...], float, float]] = []
         self._piled: Counter[bool] = Counter()
         self._predictions = 0
+        self._lengths: Counter[int] = Counter()  # of the first axis
 
     def add_sample(self, sample: Sample) -> None:
         """Note the moments of each feature of the first input and of the first label."""
-        given = sample.data[0]
-        data, labels = (
-            (given.data, given.label) if is_data_batch(given) else (sample.data, sample.label)
-        )
-        arrays = [
-            x.asnumpy() for x in (*arrays_in(data)[:1], *arrays_in(labels)[:1]) if _is_dense(x)
-        ]
+        data, labels = sample.inputs_and_labels()
+        arrays = [x.asnumpy() for x in (*data[:1], *labels[:1]) if _is_dense(x)]
+        self._lengths.update(len(array) for array in arrays[:1] if array.ndim)
         model = open_model(sample.model)
         blocks = model.blocks if isinstance(model, GluonModel) else ()
         is_time_major = any(getattr(block, "_layout", "") == "TNC" for block in blocks)
@@ -51,6 +46,12 @@ class LoopChecks:
         self._trained_on += map(_scale, arrays[:1])
         if len(self._batches) == _MOST_BATCHES:
             del self._batches[1::2], self._trained_on[1::2]
+
+    @property
+    def has_batches(self) -> bool:
+        """Whether the first axis keeps its length. If not, it runs along a single sequence."""
+        commonest = max(self._lengths.values(), default=0)
+        return 3 * commonest >= 2 * sum(self._lengths.values())
 
     def add_gradients(self, buffers: list[NDArray]) -> None:
         """Note whether gradients that are added up had been cleared after the last update."""
@@ -67,7 +68,7 @@ class LoopChecks:
     def findings(self, layer: str, step: int, has_fixed_data: bool) -> list[Finding]:
         """Those of the three that the run shows. What another net gives is not fixed."""
         found = (
-            ("ordered_batches", self._order() if has_fixed_data else None),
+            ("ordered_batches", self._order() if has_fixed_data and self.has_batches else None),
             ("piled_gradient", self._pile()),
             ("prediction_differs", self._prediction()),
         )

@@ -11,12 +11,14 @@ from mxnet.ndarray import NDArray
 
 from ..arrays import arrays_in
 from ..diagnosis.checks import OF_THE_TRACE
-from ..diagnosis.history import TraceBuffer
+from ..diagnosis.history import UpdateMeter
 from ..diagnosis.run import Run
 from ..diagnosis.sample import Sample
+from ..diagnosis.verdict import Outcome
 from ..model import GluonModel
 from .loop_checks import LoopChecks, non_finite
 from .passes import Pass, mean_of
+from .rerun import Rerun
 
 MOST_TRACES = 200
 _MOST_WAITING_VALUES = 1 << 26  # in the snapshots of the samples that wait to be traced
@@ -26,15 +28,18 @@ class OptimizerRun:
     """The steps on one set of parameters, and on any that follow after the same backward pass."""
 
     def __init__(self, writer: Any) -> None:
-        self.run = Run()
+        self.run = Run(MOST_TRACES, writer)
+        self.rerun = Rerun()
         self.checks = LoopChecks()
-        self.buffer = TraceBuffer(MOST_TRACES, writer)
         self.steps = 0
         self.passes = 0
         self.turns = 0  # how often it has taken over from another
         self.non_finite_steps = 0  # in a row
         self.updated: set[Any] = set()  # the Gluon parameters
         self.model: Any = None
+        self.predictions = 0  # since the last step
+        self._steps_after_acting = 0
+        self._draws_from_its_output = False
         self._waiting: list[Sample] = []  # to be traced
         self._updates: dict[int, dict[str, float]] = {}  # after their steps
 
@@ -45,17 +50,26 @@ class OptimizerRun:
         self.steps += 1
         self.passes += len(passes)
         self.model = passes[0].model
+        self._draws_from_its_output |= passes[0].draws_from_its_output
         values = [seen.measure() / loss_scale for seen in passes]
         for seen, value in zip(passes, values):
             if "non_finite" not in run.noticed and (source := _source_of_nan(seen, value)):
                 run.noticed["non_finite"] = non_finite(run.step, source, value)
         loss = sum(values) / len(values)
-        run.is_broken = not math.isfinite(loss)
-        self.non_finite_steps = self.non_finite_steps + 1 if run.is_broken else 0
+        run.is_finite = math.isfinite(loss)
+        self.non_finite_steps = 0 if run.is_finite else self.non_finite_steps + 1
+        self._steps_after_acting += self.predictions > 1
+        self.predictions = 0
         if not passes[0].is_loss:
             return None
         run.losses.add(run.step, loss)
         return loss
+
+    @property
+    def makes_its_own_data(self) -> bool:
+        """Whether the net acts, and then trains on what came of that."""
+        acts_between_steps = self._steps_after_acting > max(self.steps / 2, 2)
+        return self._draws_from_its_output or acts_between_steps
 
     def trace_later(self, sample: Sample) -> None:
         """Record the layers on a sample with a snapshot, once that cannot disturb the training.
@@ -75,27 +89,39 @@ class OptimizerRun:
         """Record the layers on all the samples that wait for it."""
         waiting, self._waiting = self._waiting, []
         first = self.run.first
-        if waiting and first and not self.buffer.traces and first.step < waiting[0].step:
-            self.buffer.add(first.examined(OF_THE_TRACE)[0])
+        if waiting and first and not self.run.buffer.traces and first.step < waiting[0].step:
+            self.run.buffer.add(first.examined(OF_THE_TRACE)[0])
         for sample in waiting:
-            self.buffer.add(self.run.look(sample))
+            self.run.add_trace(sample)
             if sample.step in self._updates:
-                self.buffer.add_updates(sample.step, self._updates[sample.step])
+                self.run.buffer.add_updates(sample.step, self._updates[sample.step])
         self._updates.clear()
 
     def trace_the_present(self) -> None:
         """Have the last trace show the weights as they are now."""
-        steps = [trace.step for trace in self.buffer.traces] + [s.step for s in self._waiting]
+        steps = [trace.step for trace in self.run.buffer.traces] + [s.step for s in self._waiting]
         if self.run.samples and self.run.step not in steps:
             self._waiting.append(replace(self.run.samples[-1], step=self.run.step).with_weights())
 
-    def add_updates(self, step: int, updates: dict[str, float]) -> None:
+    def add_updates(self, step: int, meter: UpdateMeter) -> None:
         """Take in the size of each parameter's update at `step`."""
-        self.run.add_updates(step, updates)
-        self.buffer.add_updates(step, updates)
+        updates = meter.updates()
+        self.run.add_updates(step, updates, meter.weights)
         self._updates[step] = updates
         steps = {sample.step for sample in self._waiting}
         self._updates = {at: sizes for at, sizes in self._updates.items() if at in steps}
+
+    def outcome(self, is_opposed: bool) -> Outcome:
+        """What there is to judge, with what only the real loop has shown."""
+        run = self.run
+        layer = run.buffer.traces[0][0].name if run.buffer.traces else "data"
+        is_fed_by_a_net = is_opposed or getattr(self.model, "inputs_need_grad", False)
+        found = self.checks.findings(layer, run.step, not is_fed_by_a_net)
+        outcome = run.outcome(not is_opposed, self.rerun.samples)
+        outcome.findings += found
+        if not self.checks.has_batches:
+            outcome.findings = [f for f in outcome.findings if f.kind != "mixed_samples"]
+        return outcome
 
     def opposes(self, other: OptimizerRun) -> bool:
         """Whether the two take turns, and this one's gradient passes through the other's net."""

@@ -43,6 +43,7 @@ class Pass:
     sample: Sample | None = None
     heads: list[Any] = field(default_factory=list)  # that `measure` reads
     devices: int = 1  # of which the sample has the first one's share
+    draws_from_its_output: bool = False
 
 
 class Observer(Protocol):
@@ -187,7 +188,9 @@ class Passes:
         seen.is_loss = not (self._hides_loss[key] or arrays_in(seeds))
         seen.heads = heads
         seen.measure = lambda: sum(mean_of(head) for head in heads)
-        seen.sample = tape.sample(heads, seen.is_loss) if was_taping else None
+        seen.draws_from_its_output = tape.draws_from_an_output
+        if was_taping and not seen.draws_from_its_output:
+            seen.sample = tape.sample(heads, seen.is_loss)
         self._report(seen)
 
     def _trainer_update(

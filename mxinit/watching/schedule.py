@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 
-_GROWTH = 1.15  # of the number of passes, from one sample to the next
+_GROWTH = 1.05  # of the number of passes, from one sample to the next
 _STEPS_PER_TRACE, _LEAST_SECONDS_PER_TRACE = 4, 0.02  # what recording the layers costs
 
 

@@ -15,7 +15,7 @@ from .optimizer_run import OptimizerRun
 from .passes import Pass
 from .schedule import Schedule
 
-_MOST_RUNS = 8
+_MOST_RUNS, _MOST_RERUNS = 8, 2
 _WHOLE_PASSES = 8  # of one step; of further ones, only the loss is kept
 _MOST_PASSES = 4096  # without an update; then the loop is taken to make its own
 _MOST_PASSES_WITHOUT_A_BLOCK = 32
@@ -28,6 +28,7 @@ class _OpenStep:
     passes: list[Pass] = field(default_factory=list)
     meter: UpdateMeter | None = None
     gradients: list[Any] = field(default_factory=list)  # some of those that are added up
+    is_sampled: bool = False
     is_traced: bool = False
     sign_of_life: UpdateMeter | None = None  # shows whether the weights change without an update
 
@@ -51,6 +52,7 @@ class Steps:
         self.runs: dict[Any, OptimizerRun] = {}  # by what they update, the latest last
         self.before_backward: Callable[[Pass], None] = lambda seen: None
         self.after_step: Callable[[Step], None] = lambda step: None
+        self.keeps_batches = True  # for trials
         self._writer = writer
         self._open = _OpenStep()
         self._optimizer: Any = self  # the latest
@@ -59,6 +61,7 @@ class Steps:
         self._samples = 0
         self._measuring: tuple[OptimizerRun, int, UpdateMeter] | None = None
         self._usual_loss = math.inf
+        self._has_jumped = False
 
     @property
     def count(self) -> int:
@@ -67,13 +70,14 @@ class Steps:
         return in_turns + sum(run.steps for run in self.runs.values() if run.turns == 1)
 
     def wants_sample(self) -> bool:
-        """As the schedule says."""
-        return self.schedule.is_due
+        """As the schedule says, or to keep the first batches."""
+        return self.schedule.is_due or any(run.rerun.wants_samples for run in self.runs.values())
 
     def on_prediction(self, model: Any, data: Any) -> None:
         """Compare the input with those of training."""
         for run in self.runs.values():
             if run.model is model and data:
+                run.predictions += 1
                 run.checks.add_prediction(data[0])
 
     def on_backward(self, seen: Pass) -> None:
@@ -82,26 +86,31 @@ class Steps:
             self.close_by_hand()
         self.measure_update()
         self.before_backward(seen)
+        is_due = self.schedule.is_due
         self.schedule.count_pass()
         if not self._open.passes and seen.sample:
-            seen.sample = self._prepared(seen.sample)
+            seen.sample = self._prepared(seen.sample, is_due)
         elif len(self._open.passes) >= _WHOLE_PASSES:
             value = seen.measure()
             seen = Pass(seen.model, measure=lambda: value, is_loss=seen.is_loss)
         self._open.passes.append(seen)
 
-    def _prepared(self, sample: Sample) -> Sample:
+    def _prepared(self, sample: Sample, is_due: bool) -> Sample:
         """Note all that needs the weights and the gradients as they are before the step."""
-        step = self._open
-        self._samples += 1
-        is_eventful = self._samples < 4 or self._usual_loss == math.inf
-        if self.schedule.every or is_eventful or self._samples % 3 == 0:
-            step.meter = UpdateMeter(sample.model)
-        step.gradients = [buffer.copy() for buffer in added_gradients(sample.model)[-2:]]
-        step.is_traced = self.schedule.takes_trace()
         names = frozenset(open_model(sample.model).device_arrays())
         is_first = names not in self._snapshots
         self._snapshots.add(names)
+        step = self._open
+        step.is_sampled = is_due or is_first
+        if not step.is_sampled:
+            return sample
+        self._samples += 1
+        is_eventful = self._samples < 4 or self._has_jumped
+        if self.schedule.every or is_first or is_eventful or self._samples % 3 == 0:
+            step.meter = UpdateMeter(sample.model)
+        self._has_jumped = False
+        step.gradients = [buffer.copy() for buffer in added_gradients(sample.model)[-2:]]
+        step.is_traced = self.schedule.takes_trace()
         return sample.with_weights() if is_first or step.is_traced else sample
 
     def _is_updated_by_hand(self) -> bool:
@@ -138,15 +147,20 @@ class Steps:
         if loss is not None:
             self._watch_for_a_jump(run, loss)
         first = passes[0]
+        run.rerun.add_step(optimizer, 1 / (len(passes) * first.devices * loss_scale))
         if first.sample:
             value = first.measure() / loss_scale if first.is_loss else None
-            first.sample = replace(first.sample, step=run.run.step, value=value)
+            unscaled = _divided(first.sample.loss, loss_scale)
+            first.sample = replace(first.sample, step=run.run.step, value=value, loss=unscaled)
             self._keep(run, first.sample, step)
+        else:
+            run.rerun.wants_samples &= run.steps < 3
         self.after_step(Step(run, optimizer, loss, first, is_amp=loss_scale != 1))
 
     def _watch_for_a_jump(self, run: OptimizerRun, loss: float) -> None:
         if loss > 2 * abs(self._usual_loss):  # the size of the next update will say why
             self.schedule.sample_next()
+            self._has_jumped = True
             self._usual_loss = math.inf
         elif len(self.runs) == 1 and run.run.step % 8 == 0:
             self._usual_loss = max(run.run.losses.losses[-32:])
@@ -160,6 +174,11 @@ class Steps:
         key = self._key
         if key not in self.runs:
             self.runs[key] = OptimizerRun(None if self.runs else self._writer)
+            self.runs[key].rerun.wants_samples = (
+                self.keeps_batches and len(self.runs) <= _MOST_RERUNS
+            )
+            for earlier in list(self.runs.values())[:-1]:
+                earlier.rerun.wants_samples = False
             self.runs[key].updated.update(params)
             self.schedule.restart()
         elif next(reversed(self.runs)) == key:
@@ -167,10 +186,14 @@ class Steps:
         self.runs[key] = self.runs.pop(key)
         self.runs[key].turns += 1
         if len(self.runs) > _MOST_RUNS:
-            del self.runs[next(iter(self.runs))]
+            del self.runs[list(self.runs)[_MOST_RERUNS]]
         return self.runs[key]
 
     def _keep(self, run: OptimizerRun, sample: Sample, step: _OpenStep) -> None:
+        if run.rerun.wants_samples:
+            run.rerun.add_sample(sample)
+        if run.run.first and not step.is_sampled:
+            return
         run.run.add_sample(sample)
         run.checks.add_sample(sample)
         if sample.step:
@@ -185,4 +208,10 @@ class Steps:
         if self._measuring:
             run, step, meter = self._measuring
             self._measuring = None
-            run.add_updates(step, meter.updates())
+            run.add_updates(step, meter)
+
+
+def _divided(loss: Any, scale: float) -> Any:
+    if loss is None or scale == 1:
+        return loss
+    return lambda *given: [term / scale for term in loss(*given)]

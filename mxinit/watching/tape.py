@@ -15,9 +15,10 @@ import numpy as np
 from mxnet import gluon
 from mxnet.ndarray import NDArray
 
-from ..arrays import arrays_in, in_this_mode, map_arrays
+from ..arrays import arrays_in, classic, in_this_mode, map_arrays
 from ..diagnosis.sample import Sample
 from ..graph.nodes import KINDS, Node, to_json
+from ..graph.operators import dtype_on
 from ..model.gluon import blocks_in
 from ..replica.capture import view_again
 from ..replica.interception import VIEWS, listening
@@ -50,6 +51,8 @@ class Tape:
         self._weights: dict[int, NDArray] = {}  # that an operator reads, as a penalty does
         self._alive: WeakValueDictionary[int, Any] = WeakValueDictionary()  # the handles
         self._next_pruning = _FEW_ENTRIES
+        #: Whether the loop has drawn a choice from the net's probabilities.
+        self.draws_from_an_output = False
 
     def _slot(self, array: Any, may_be_weight: bool = True) -> int:
         slot = getattr(getattr(array, "handle", None), "slot", -1)
@@ -89,7 +92,10 @@ class Tape:
         slots = [self._slot(x) for x in inputs] if self._depends(inputs) else None
         result = run(*args)
         if slots and arrays_in(result):
+            self.draws_from_an_output |= op_name(op).endswith("multinomial")
             again = partial(_operator_again, op, list(keys), list(values), is_np)
+            if op_name(op) == "_copyto":  # as `astype` does it, into an array of the new type
+                again = partial(_cast_again, arrays_in(result)[0].dtype)
             self._add(op_name(op), again, slots, (x.handle for x in arrays_in(result)))
             node = Node(op_name(op), "", dict(zip(keys, map(str, values))), [Node("null", "")])
             self._entries[-1].is_activation = node.kind in ("activation", "softmax")
@@ -226,6 +232,10 @@ def _operator_again(
     op: int, keys: list[str], values: list[Any], is_np: bool, inputs: list[Any]
 ) -> Any:
     return mx.nd.register._imperative_invoke(op, inputs, keys, values, None, is_np, True)
+
+
+def _cast_again(dtype: Any, inputs: list[Any]) -> list[Any]:
+    return [mx.nd.cast(classic(inputs[0]), dtype_on(dtype, inputs[0].ctx))]
 
 
 def _placeholders(nested: Any) -> Any:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
+import time
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from typing import Any
 
 from ..diagnosis.findings import WARNING, Diagnosis, Finding, ranked
 from ..diagnosis.history import TraceBuffer
+from ..diagnosis.verdict import judge
 from ..errors import integer
 from ..recording.trace import Trace
 from ..replica.interception import listening
@@ -14,6 +17,12 @@ from .optimizer_run import MOST_TRACES, OptimizerRun
 from .passes import Passes
 from .schedule import Schedule
 from .steps import Steps
+
+_LEAST_SECONDS_FOR_TRIALS = 10
+CANNOT_FOLLOW = (
+    "mxinit cannot follow a loop in which the net makes its own training data, as in policy "
+    "gradients. It has looked only for values that are not finite."
+)
 
 
 def watch(every: int | None = None, writer: Any = None) -> Watch:
@@ -34,14 +43,20 @@ class Watch:
         self.schedule = Schedule(None if every is None else integer("every", every, least=1))
         self.steps = Steps(self.schedule, writer)
         self.passes = Passes(self.steps)
+        #: What the learning rates were multiplied by, without the optimizers' knowledge.
+        self.rate_factor = 1.0
         self._patches = ExitStack()
+        self._began = time.monotonic()
+        self._ended: float | None = None
 
     def __enter__(self) -> Watch:
+        self._began = time.monotonic()
         self._patches.enter_context(self.passes.installed())
         return self
 
     def __exit__(self, *_: object) -> None:
         self._patches.close()
+        self._ended = time.monotonic()
         self.steps.after_step = lambda step: None
         self.passes.safely(self._note_the_present)
         if self._writer:
@@ -53,7 +68,8 @@ class Watch:
         self.steps.measure_update()
         if self.schedule.share_for_traces:
             for run in self.steps.runs.values():
-                run.trace_the_present()
+                if not run.makes_its_own_data:
+                    run.trace_the_present()
 
     def _trace_waiting(self) -> None:
         for run in self.steps.runs.values():
@@ -66,8 +82,8 @@ class Watch:
 
     @property
     def main(self) -> OptimizerRun:
-        """The run with the most steps, and of those the latest."""
-        runs = reversed(self.steps.runs.values())
+        """The run with the most steps, and of those the first."""
+        runs = self.steps.runs.values()
         return max(runs, key=lambda run: run.steps, default=None) or OptimizerRun(None)
 
     @property
@@ -82,7 +98,7 @@ class Watch:
         with listening(None):
             self.passes.safely(self._note_the_present)
             self.passes.safely(self._trace_waiting)
-        return self.main.buffer.traces
+        return self.main.run.buffer.traces
 
     @property
     def losses(self) -> tuple[list[int], list[float]]:
@@ -90,25 +106,44 @@ class Watch:
         return self.main.run.losses.steps, self.main.run.losses.losses
 
     def diagnose(self) -> Diagnosis:
-        """Judge the training so far."""
-        trace, is_opposed = (self.traces or [Trace(())])[-1], self.is_opposed
-        found, skipped, summary = list[Finding](), list[str](), ""
-        for strand in self.steps.runs.values():
-            run = strand.run
-            layer = strand.buffer.traces[0][0].name if strand.buffer.traces else "data"
-            is_fed_by_a_net = is_opposed or getattr(strand.model, "inputs_need_grad", False)
-            signs = strand.checks.findings(layer, run.step, not is_fed_by_a_net)
-            run.noticed.update((finding.kind, finding) for finding in signs)
-            with listening(None):
-                result = self.passes.safely(run.diagnosis, not is_opposed)
-            result = result or Diagnosis(
-                tuple(run.noticed.values()), (), trace, run.losses.summary(None)
-            )
-            found, skipped = found + list(result.findings), skipped + list(result.skipped)
-            summary = result.summary if strand is self.main else summary
+        """Judge the training so far.
+
+        If there is room to do twice as well, copies try other initializations and learning rates.
+        That takes at most as long as the run did, or ten seconds. Ctrl-C skips it.
+        """
+        trace = (self.traces or [Trace(())])[-1]
         if not self.steps.runs:
             message = "Nothing trained: this thread ran no backward pass, in Gluon or in a Module."
-            found.append(Finding("no_learning", WARNING, "", 0, message))
-        if self.failure:
-            skipped.append(f"some of the run, as mxinit failed with {self.failure}")
-        return Diagnosis(ranked(found, trace), tuple(dict.fromkeys(skipped)), trace, summary)
+            nothing = Finding("no_learning", WARNING, "", 0, message)
+            return self._with_failure(Diagnosis((nothing,), (), trace))
+        verdicts = {run: self._verdict(run) for run in self.steps.runs.values()}
+        found = ranked((f for verdict in verdicts.values() for f in verdict.findings), trace)
+        skipped = dict.fromkeys(check for verdict in verdicts.values() for check in verdict.skipped)
+        main = verdicts[self.main]
+        return self._with_failure(replace(main, findings=found, skipped=tuple(skipped)))
+
+    def _with_failure(self, verdict: Diagnosis) -> Diagnosis:
+        if verdict.failure or not self.failure:
+            return verdict
+        failure = f"mxinit failed, so this verdict is not complete: {self.failure}"
+        return replace(verdict, failure=failure)
+
+    def _verdict(self, run: OptimizerRun) -> Diagnosis:
+        record = run.run
+        noticed = tuple(f for f in record.noticed.values() if f.kind == "non_finite")
+        bare = Diagnosis(noticed, (), Trace(()), record.losses.summary(None))
+        if run.makes_its_own_data:
+            return replace(bare, failure=CANNOT_FOLLOW)
+        if not record.first:
+            return replace(bare, failure="mxinit saw no block and no Module, only their loss.")
+        with listening(None):
+            outcome = self.passes.safely(run.outcome, self.is_opposed)
+            if not outcome:
+                return bare
+            verdict = None
+            if run is self.main and outcome.needs_trials and run.rerun.is_possible:
+                seconds = (self._ended or time.monotonic()) - self._began
+                limits = max(seconds, _LEAST_SECONDS_FOR_TRIALS), self.rate_factor
+                with suppress(KeyboardInterrupt):
+                    verdict = self.passes.safely(run.rerun.judge, outcome, record.first, *limits)
+            return verdict or judge(outcome)

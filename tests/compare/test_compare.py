@@ -97,10 +97,21 @@ def test_a_rate_that_explodes_with_some_draws_loses_to_one_almost_as_good():
         assert loss < work.constant_loss() / 5
 
 
-def test_a_tie_goes_to_suggest():
-    inits = {"twin": mxinit.Xavier(), "suggest": mxinit.Xavier()}
+@pytest.mark.parametrize("names", [("twin", "suggest"), ("suggest", "twin")])
+def test_no_candidate_is_favoured(names):
+    inits = dict.fromkeys(names, mxinit.Xavier())
     result = compare(dense(1, 10), PAIRS, loss=CE, inits=inits, rates=[0.1], steps=40)
-    assert result.best.name == "suggest"
+    assert result.best.name == names[0]
+
+
+def test_an_initializer_keeps_its_colour_from_plot_to_plot():
+    def colors(inits):
+        result = compare(dense(1, 10), PAIRS, loss=CE, inits=inits, rates=[0.1], steps=60)
+        lines = mxinit.plot.comparison(result).axes[0].lines
+        return {row.name: line.get_color() for row, line in zip(result.rows, lines)}
+
+    one, other = colors(TWO), colors({"xavier": "zeros", "zeros": mxinit.Xavier()})
+    assert one == other and list(one) != list(other)
 
 
 def test_if_nothing_learns_it_says_why():

@@ -94,9 +94,9 @@ def test_a_trial_that_hangs_says_so(monkeypatch):
     monkeypatch.setattr(trials, "_LEAST_PATIENCE", 0)
     monkeypatch.setattr(trials, "_PATIENCE", 2)
     hanging = trials.Script([script(during="time.sleep(999)")], Isolation.choose())
-    assert any("loss" in message for message in hanging.trial())
+    assert hanging.trial(None, 1, 0).losses == []
     with pytest.raises(mxinit.MxinitError, match="hangs"):
-        list(hanging.trial())
+        hanging.trial(None, 1, 5)
 
 
 def test_it_runs_as_under_python():

@@ -148,7 +148,10 @@ def limited_output(exam: Examination) -> Finding | None:
     reached = end.tail.floor(end.tail.now, share * constant)
     if not 0 < share * constant < reached:
         return None
-    possible = max(end.free.floor(end.free.now, 0), 0)
+    possible = end.free.floor(end.free.now, -constant)
+    if possible < -constant / 100:  # without it the loss has no floor, so it is part of the loss
+        return None
+    possible = max(possible, 0)
     bar = possible + share * (constant - possible)
     if not reached > bar > possible:
         return None
