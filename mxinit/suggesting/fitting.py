@@ -5,13 +5,15 @@ from __future__ import annotations
 import math
 
 import numpy as np
+from mxnet.ndarray import NDArray
 
 from ..arrays import root_mean_square
-from ..graph.nodes import WEIGHTED, Node
+from ..graph.nodes import WEIGHTED, Node, Operator
 from ..replica.batch import Batch
 from ..sampling import subkey
 from .builder import ZERO, SchemeBuilder
 from .heads import fit_head
+from .rescaling import size_read
 from .scales import last_layers, restart
 from .walking import Walk
 from .whitening import whiten
@@ -36,6 +38,7 @@ def fit_to_batches(builder: SchemeBuilder, batches: list[Batch], seed: int) -> N
         return
     builder.seed = seed
     restart(builder)
+    usual_inputs = _sizes_read(builder)
     for table in builder.tables:
         _waves(builder, table)
     walk, heads = Walk(builder.context.replica, batches), last_layers(builder)
@@ -44,11 +47,24 @@ def fit_to_batches(builder: SchemeBuilder, batches: list[Batch], seed: int) -> N
             continue
         key = subkey(str(seed).encode(), builder.param(layer).path)
         if layer not in graph.heads:
-            whiten(builder, walk, layer, key)
+            whiten(builder, walk, layer, key, usual_inputs.get(layer, 0))
         elif layer in heads and layer.kind != "deconv" and layer.number("num_group", 1) == 1:
             fit_head(builder, walk, layer, key)
     if not builder.stored:
         builder.seed, builder.notes["fit"] = None, "No fit to the data held on other samples."
+
+
+def _sizes_read(builder: SchemeBuilder) -> dict[Node, float]:
+    """The RMS of each layer's input, under the replica's present weights."""
+    context, sizes = builder.context, {}
+
+    def measure(node: Node, inputs: list[NDArray], run: Operator) -> list[NDArray]:
+        if node.weight:
+            sizes[node] = size_read(node, inputs)
+        return run(inputs)
+
+    context.replica.run(context.batch, measure, context.loss is None)
+    return sizes
 
 
 def _waves(builder: SchemeBuilder, table: str) -> None:

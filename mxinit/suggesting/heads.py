@@ -20,6 +20,7 @@ _MOST_DIRECTIONS = 1024
 # the best step that is taken. A head that is sure of itself would allow only a low learning rate.
 _RIDGE = {False: 0.1, True: 0.01}
 _SHARE = {False: 0.45, True: 0.1}
+_MOST_GROWTH = 4  # of the weight over the formula's. It multiplies all the other layers' gradients
 
 
 def fit_head(builder: SchemeBuilder, walk: Walk, head: Node, key: bytes) -> None:
@@ -54,6 +55,7 @@ def fit_head(builder: SchemeBuilder, walk: Walk, head: Node, key: bytes) -> None
     length = min(lengths, key=lambda x: loss.held_out(x * step, bias + x * (shift - mean @ step)))
     quiet = drawn - directions @ (directions.T @ drawn * variances[:, None] / damped)
     fitted = _SHARE[builder.is_regression] * length * step
+    fitted *= min(_MOST_GROWTH * rms(drawn) / (rms(fitted) or 1), 1)
     level = bias + length * shift
     least = loss.held_out(0 * step, level)
     for share in (1, 1 / 2, 1 / 4, 0):  # of the drawn weight, as much as keeps below a constant

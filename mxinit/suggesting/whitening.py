@@ -17,12 +17,16 @@ from .walking import Walk, table_of
 _MOST_VALUES = 1 << 24  # in a layer's table
 # The output's size, as a share of the formula's; and before a norm layer, the weight's.
 _SIZE, _NORMALIZED_SIZE = 0.7, 1.5
+_LEAST_SIZE = 0.35  # of the output, as a share of what the formulas alone give
 _ROWS = 4096  # that a narrow layer is fitted to
 _MOST_MISFIT = 2  # the factor by which the output's variance may differ on other samples
 
 
-def whiten(builder: SchemeBuilder, walk: Walk, layer: Node, key: bytes) -> None:
-    """Fit a layer's weight and bias, if that holds on samples that it was not fitted to."""
+def whiten(builder: SchemeBuilder, walk: Walk, layer: Node, key: bytes, usual_input: float) -> None:
+    """Fit a layer's weight and bias, if that holds on samples that it was not fitted to.
+
+    Under the formulas alone, its input had an RMS of `usual_input`.
+    """
     after = builder.activation_after(layer)
     is_rectified = bool(after and after.curve.distortion() > 0.15)
     if builder.is_regression or (after and not is_rectified):  # there it costs steps
@@ -46,6 +50,8 @@ def whiten(builder: SchemeBuilder, walk: Walk, layer: Node, key: bytes) -> None:
     is_paired = is_rectified and groups == 1 and units % 2 == 0 and layer.kind != "deconv"
     bias = layer.bias if layer.bias not in builder.settled and layer.kind != "deconv" else None
     is_normalized, offsets = builder.graph.feeds_norm(layer), np.zeros((groups, units))
+    # The layers before it have made the signal smaller already, and that must not add up.
+    share = max(_SIZE, _LEAST_SIZE * usual_input / (rms(fitted) or 1))
     for group, formula in enumerate(matrices):
         rows = fitted[:, group]
         mean = rows.mean(axis=0, dtype=float).astype(rows.dtype) * bool(bias or is_normalized)
@@ -57,7 +63,7 @@ def whiten(builder: SchemeBuilder, walk: Walk, layer: Node, key: bytes) -> None:
         if is_normalized:  # then the length of a weight sets only how fast it turns
             new *= _NORMALIZED_SIZE * rms(formula) / rms(new)
         else:
-            new *= _SIZE * rms(rows[:_ROWS] @ formula.T) / size
+            new *= share * rms(rows[:_ROWS] @ formula.T) / size
         matrices[group], offsets[group] = new, -new @ mean
     blocks[...] = matrices.reshape(blocks.shape)
     why = "fitted to the data: its units read the leading directions of its input, whitened"

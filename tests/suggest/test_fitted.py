@@ -254,3 +254,10 @@ def test_the_config_goes_where_the_users_initializer_was(make, is_for_the_head):
     (net.output if is_for_the_head else net).initialize(mxinit.loads(text))
     initialize(expected, text, x[0])
     assert same(weights(net), weights(expected))
+
+
+def test_the_signal_of_a_deep_fit_does_not_fade_so_the_head_need_not_grow():
+    net, x = dense(15, 4), randn(64, 32, 64)
+    scheme = suggest(net, batches=[(part, part[:, :4].argmax(axis=1)) for part in x], loss=CE)
+    initialize(net, scheme, x[0])
+    assert net[:15](x[0]).asnumpy().std() > 0.1 and weights(net)["15.weight"].std() < 1
