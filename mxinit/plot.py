@@ -199,7 +199,7 @@ def comparison(result: Any) -> Figure:
     """
     if not isinstance(result, Comparison):
         raise MxinitError(f"expected a Comparison, not {type(result).__name__}")
-    figure, ((curves, rates),) = new_figure(1, 2, (10, 3.8))
+    figure, ((curves, rates),) = new_figure(1, 2, (10, 4.4))
     rows = [row for row in result.rows if row.curves]
     colors = _colors_of([row.name for row in rows])
     steps = min(result.measures, default=1)
@@ -219,7 +219,7 @@ def comparison(result: Any) -> Figure:
     rates.set(title=f"Loss after {steps} steps (× blew up)", xlabel=rate_name, xscale="log")
     _fit_scale(curves, np.concatenate([[], *(line.get_ydata() for line in curves.lines)]))
     _fit_scale(rates, np.concatenate(drawn))
-    _legend(curves, curves.lines, labels)
+    _legend(curves, curves.lines, labels, loc="upper left", bbox_to_anchor=(0, -0.16), ncols=3)
     return figure
 
 

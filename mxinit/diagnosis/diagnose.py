@@ -71,7 +71,8 @@ def _diagnose(
         exam = Examination(replica, batches[0], loss)
         static = without_training(exam)
         if stale := _stale_trainer(model, optimizer, exam.trace):
-            static = replace(static, findings=ranked([stale, *static.findings], exam.trace))
+            findings = ranked([stale, *static.findings], exam.trace)
+            return _without_trials(replace(static, findings=findings))
         if not optimizer_spec or exam.trace.loss is None:
             return static
         return _with_trials(exam, static, Task(replica, loss, batches, optimizer_spec, steps))
@@ -82,7 +83,7 @@ def _with_trials(exam: Examination, static: Diagnosis, task: Task) -> Diagnosis:
     skipped = tuple(check for check in static.skipped if check != NEEDS_AN_OPTIMIZER)
     faults = (f for f in static.findings if f.kind not in DOUBTS)
     if any(fault.severity == ERROR for fault in faults) or not exam.replica.graph.exits:
-        return replace(static, skipped=(*skipped, "the learning rate, as none mends that."))
+        return _without_trials(static)
     remedies = Remedies(task, exam.batch, exam.loss)
     own = remedies.as_it_is
     outcome = Outcome(exam.trace, list(static.findings), task.steps, list(skipped))
@@ -100,6 +101,11 @@ def _with_trials(exam: Examination, static: Diagnosis, task: Task) -> Diagnosis:
     if task.may_be_by_heart:
         outcome.skipped.append(BY_HEART)
     return judge(outcome, remedies)
+
+
+def _without_trials(static: Diagnosis) -> Diagnosis:
+    skipped = (check for check in static.skipped if check != NEEDS_AN_OPTIMIZER)
+    return replace(static, skipped=(*skipped, "the learning rate, as none mends that."))
 
 
 def without_training(exam: Examination) -> Diagnosis:

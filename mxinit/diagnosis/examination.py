@@ -65,7 +65,10 @@ class Ending:
         self.batch, self.trace, self.names = batch, seen.trace, seen.names
         graph = replica.graph
         self.heads = [node for node in graph.heads if node in seen.names]
-        bends = [n for n in graph.downstream(self.heads) if n.kind in ("activation", "softmax")]
+        read = set(upstream(self.heads))
+        labels = [node for node in graph.flow if node.op == "null" and node not in read]
+        after = graph.downstream(self.heads) - graph.downstream(labels)  # the rest is the loss
+        bends = [node for node in after if node.kind in ("activation", "softmax")]
         #: The last activations, if any come after the last layers.
         inner = set(upstream(source for node in bends for source in node.inputs))
         self.bends = [node for node in graph.flow if node in bends and node not in inner]
