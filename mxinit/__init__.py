@@ -21,6 +21,7 @@ from .initializers.fitted import Fitted, Seeded
 from .initializers.gains import gain
 from .initializers.layer_specific import Bilinear, LSTMBias
 from .initializers.orthogonal import DeltaOrthogonal, Identity, Mirrored, Orthogonal
+from .initializers.pretrained import Pretrained
 from .initializers.standardized import Standardized
 from .initializers.variance import Glorot, Kaiming, LeCun, VarianceScaling, Xavier
 from .mlp import MLP
@@ -68,6 +69,7 @@ __all__ = [
     "Orthogonal",
     "Param",
     "ParamStats",
+    "Pretrained",
     "PyTorchDefault",
     "Report",
     "Rule",

@@ -120,6 +120,17 @@ _NO_LAYER = Layer("")
 
 
 @dataclass(frozen=True)
+class Wiring:
+    """A layer's place in the graph. It `reads` and `writes` sets of units, which go by numbers."""
+
+    reads: int
+    writes: int
+    directions: int = 1  # of a recurrent layer, whose outputs stand side by side
+    ends_a_branch: bool = False  # a residual one
+    feeds_an_activation: bool = False  # before that branch is added
+
+
+@dataclass(frozen=True)
 class Param:
     """One parameter, as an initializer sees it.
 
@@ -138,10 +149,11 @@ class Param:
     frozen: bool = False  # it could learn, but the user has said that it must not
     parts: tuple[Param, ...] = ()  # the matrices and biases packed into a fused RNN's vector
     twin: int = 0  # how many parameters before it in the graph have the same `position`
+    wiring: Wiring | None = field(default=None, compare=False)  # once there is a graph
 
     def placed(self, role: str, layer: Layer | None) -> Param:
         """This parameter with a role in a layer."""
-        held = self.own_init, self.trainable, self.frozen, self.parts, self.twin
+        held = self.own_init, self.trainable, self.frozen, self.parts, self.twin, self.wiring
         return Param(self.name, self.shape, self.dtype, role, self.paths, layer, *held)
 
     @property

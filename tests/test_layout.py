@@ -22,7 +22,18 @@ LEVELS = [
         "suggesting",
     ),
     *("recording", "training", "schemes", "replica", "model", "graph", "initializers", "mlp"),
-    *("sampling", "arrays", "param", "worker", "threads", "progress", "tables", "files", "errors"),
+    *(
+        "checkpoint",
+        "sampling",
+        "arrays",
+        "param",
+        "worker",
+        "threads",
+        "progress",
+        "tables",
+        "files",
+        "errors",
+    ),
     *("_compat", "__version__"),
 ]
 # MXNet calls an initializer, which hands the call to the schemes that are built on it.

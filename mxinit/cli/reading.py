@@ -17,10 +17,12 @@ import mxnet as mx
 import numpy as np
 from mxnet import gluon
 
+from ..arrays import to_mxnet
+from ..checkpoint import Checkpoint
 from ..errors import MxinitError, cause, located, nearest
 from ..graph.nodes import KINDS, Node, from_json, to_json, upstream, variable_attrs
 from ..model import open_model
-from ..param import Param, role_from_name
+from ..param import role_from_name
 from ..replica import describe
 
 MAX_SYMBOL_BYTES = 256 << 20
@@ -155,21 +157,19 @@ def load_params(
     A symbol takes the file of `export` or `save_checkpoint`; a zoo model, of `save_parameters`.
     A last layer that was saved at another size counts as missing.
     """
-    path.stat()  # a missing file gets the system's message, not MXNet's
-    refusal = f"{path} does not hold this model's parameters"
-    try:
-        saved = {re.sub("^(arg|aux):", "", k): v for k, v in mx.nd.load(str(path)).items()}
-    except (mx.MXNetError, AttributeError) as error:
-        raise MxinitError(f"{refusal}: {cause(error)}") from None
+    checkpoint = Checkpoint(path)
     params = describe(open_model(block), batch)
-    arrays = {name: _saved_values(param, saved) for name, param in params.items()}
+    arrays = {name: checkpoint.array_for(param) for name, param in params.items()}
     found = {
         name: array
         for name, array in arrays.items()
         if array is not None and (params[name].role == "constant" or not only_constants)
     }
     if not found and not only_constants:
-        raise MxinitError(f"{refusal}. A symbol needs the file that was exported with it")
+        raise MxinitError(
+            f"{path} does not hold this model's parameters. A symbol needs the file that was "
+            "exported with it"
+        )
     misfits = [p for n, p in params.items() if n in found and p.known and found[n].shape != p.shape]
     for param in misfits:
         if not param.layer or found[param.name].shape[1:] != param.sizes[1:]:
@@ -183,23 +183,8 @@ def load_params(
     for name, param in block.collect_params().items():
         if name in found:
             param.cast(found[name].dtype)
-    open_model(block).write(found)
+    open_model(block).write({name: to_mxnet(array) for name, array in found.items()})
     return [param.path for name, param in params.items() if name not in found]
-
-
-def _saved_values(param: Param, saved: dict[str, Any]) -> Any:
-    """A parameter's array. `save_rnn_checkpoint` has stored a recurrent one gate by gate."""
-    for key in (*param.paths, param.name):
-        if key in saved:
-            return saved[key]
-    pieces: list[Any] = []
-    for part in param.parts or [param]:
-        stem, _, role = part.name.replace("parameters.", "").rpartition("_")
-        gates = {4: ("_i", "_f", "_c", "_o"), 3: ("_r", "_z", "_o")}.get(part.gates, ("",))
-        pieces += [saved.get(f"{stem}{gate}_{role}") for gate in gates]
-    if any(piece is None for piece in pieces):
-        return None
-    return mx.nd.concat(*(x.reshape(-1) if param.parts else x for x in pieces), dim=0)
 
 
 def rows_that_fit(path: Path) -> int:

@@ -12,6 +12,7 @@ from ..param import Layer, Param, on_side, side_of
 from .graph import Graph
 from .nodes import WEIGHTED, Node, upstream
 from .products import mark_product, may_be_product
+from .wiring import wiring_of
 
 _GATES = {"lstm": 4, "gru": 3, "rnn_relu": 1, "rnn_tanh": 1}
 _NORM_ROLES = ("gamma", "beta", "running_mean", "running_var")
@@ -53,6 +54,8 @@ def read_layers(params: dict[str, Param], graph: Graph, ordered: bool) -> dict[s
                 param = replace(param, role=declared.role)
             found.setdefault(param.name, param)
     placed = {**found, **{name: param for name, param in params.items() if name not in found}}
+    for name, wiring in wiring_of(graph).items() if ordered else ():
+        placed[name] = replace(placed[name], wiring=wiring)
     return _with_twins_counted(placed, graph)
 
 

@@ -64,4 +64,6 @@ def described(replica: Replica, batch: Batch | None = None) -> dict[str, Param]:
 
 def _recalled(param: Param, seen: Param) -> Param:
     has_place = param.layer and (param.layer.index, param.layer.place) != (None, None)
-    return param if has_place else replace(param, role=seen.role, layer=seen.layer)
+    return (
+        param if has_place else replace(param, role=seen.role, layer=seen.layer, wiring=seen.wiring)
+    )

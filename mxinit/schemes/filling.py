@@ -12,9 +12,9 @@ import numpy as np
 from mxnet.ndarray import NDArray
 
 from ..arrays import as_numpy, classic, fill_in_place, in_this_mode, request_key, stored_as
-from ..errors import located
 from ..initializers.base import Initializer
 from ..sampling import subkey
+from .loading import Loaded
 from .resolver import Assignment
 
 
@@ -48,9 +48,22 @@ class Filler:
         for assignment, part in pieces(assignments, array):
             if old is None or not assignment.keeps:
                 layer = assignment.param.layer
+                if assignment.base:
+                    assignment = self._with_base(assignment, assignment.base)
                 if getattr(assignment.init, "needs_weight", False) and layer and layer.weight:
                     assignment = _with_weight(assignment, self.weight_of(layer.weight))
                 _fill(assignment, part, self)
+
+    def _with_base(self, assignment: Assignment, base: Assignment) -> Assignment:
+        """The assignment of a checkpoint's array, with the values for what that lacks."""
+        loaded = assignment.init
+        assert isinstance(loaded, Loaded)
+        assignment.check()
+        values = empty(assignment.param.sizes, assignment.param.dtype)
+        self([replace(base, param=assignment.param)], values)
+        return replace(
+            assignment, init=Loaded(loaded.loading, loaded.status, as_numpy(values)), base=None
+        )
 
 
 def pieces(assignments: list[Assignment], array: NDArray) -> Iterator[tuple[Assignment, NDArray]]:
@@ -86,7 +99,7 @@ def _fill(assignment: Assignment, array: NDArray, filler: Filler) -> None:
     def write(target: NDArray) -> None:
         drawn = seed is None and init.random
         read_key = request_key() if drawn else lambda: subkey(str(seed).encode(), param.path)
-        with located(assignment.origin):
+        with assignment.located():
             fill_in_place(
                 target, lambda out: init.fill(out, param, read_key()), filler.is_new and is_ours
             )

@@ -101,6 +101,8 @@ class _GluonVisit(Visit):
 
     def __exit__(self, failure: Any, *_: object) -> None:
         present.visit = self._outer
+        if self.is_ours and (failure or not self.site.is_waiting):
+            self.site.finish()
         if failure and self.is_ours:
             for param, attributes in self.before.items():
                 vars(param).clear()
@@ -183,7 +185,8 @@ def _fill(stock: Stock, param: gluon.Parameter) -> None:
         with mx.autograd.pause():
             visit.default(mx.init.InitDesc(param.name, {"__init__": init}), array)
         param._deferred_init = init, contexts, visit.default, _Filled(array)
-        note = None if param._trainer or visit.site.waiting else note_of(array, 0)
+        is_final = not (param._trainer or visit.site.waiting)
+        note = note_of(array, 0) if is_final and visit.is_drawn.get(param.name) else None
     stock(param)
     visit.filled[param] = note
     if param.name not in visit.is_drawn:  # ours have said so themselves
@@ -243,6 +246,9 @@ def _init_module(stock: Stock, module: Any, *args: Any, **kwargs: Any) -> None:
         if visit.is_ours:  # the devices still have the old values
             module._params_dirty = module.params_initialized
         raise
+    finally:
+        if module is site.modules[-1]:
+            site.finish()
     for name in visit.rewritten:
         model.reset_optimizer(name)
     given_names = {*(loaded or ()), *(loaded_states or ())}.intersection(visit.names)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -15,10 +16,11 @@ from ..initializers.base import Initializer
 from ..initializers.config import as_initializer
 from ..initializers.constant import Keep
 from ..initializers.variance import FanScaled
-from ..model import open_model
+from ..model import Model, open_model
 from ..replica import describe
 from .bound import BoundScheme
 from .filling import Filler, empty, is_seedable, pieces
+from .loading import OpenFiles
 from .report import Report
 from .resolver import Assignment, Resolver
 from .rule import source_of
@@ -26,7 +28,10 @@ from .rule import source_of
 
 @dataclass(frozen=True)
 class InitializedParam:
-    """A row of the report. `rule` is a rule, or default, own, role, mxnet, constant or kept."""
+    """A row of the report. `rule` is a rule, or default, own, role, mxnet, constant or kept.
+
+    Under `Pretrained` it is loaded, grown, cut or new.
+    """
 
     path: str
     name: str = field(repr=False)
@@ -56,7 +61,13 @@ def initialize(
         init, seed = init.scheme, init.seed if seed is None else seed
     seed = None if seed is None else integer("seed", seed)
     target = open_model(model)
-    resolver, held = Resolver(init, describe(target, data), target.default_scale), target.values()
+    with closing(OpenFiles()) as files:
+        resolver = Resolver(init, describe(target, data), target.default_scale, files=files)
+        return _commit(target, resolver, seed, ctx, force)
+
+
+def _commit(target: Model, resolver: Resolver, seed: int | None, ctx: Any, force: bool) -> Report:
+    held = target.values()
     values = draw(resolver, held, seed, force)
     keeps = (isinstance(a.init, Keep) for n in resolver.params for a in resolver.assignments(n))
     if not values and not (force and any(keeps)):
@@ -66,10 +77,19 @@ def initialize(
         for name in resolver.params
         for assignment, part in pieces(resolver.assignments(name), values.get(name, held.get(name)))
     ]
-    unseeded = [row.path for row in rows if seed is not None and row.seeded is False]
-    notes = (f"Unseeded, since their initializer is not mxinit's: {', '.join(unseeded)}",)
+    notes = tuple(_notes(resolver, rows, seed))
     target.write(values, ctx, resolver.draws(values))
-    return Report(tuple(rows), notes if unseeded else ())
+    return Report(tuple(rows), notes)
+
+
+def _notes(resolver: Resolver, rows: list[InitializedParam], seed: int | None) -> Iterator[str]:
+    unseeded = [row.path for row in rows if seed is not None and row.seeded is False]
+    if unseeded:
+        yield f"Unseeded, since their initializer is not mxinit's: {', '.join(unseeded)}"
+    for loading in resolver.loadings.values():
+        if unused := loading.unused():
+            more = f" and {len(unused) - 5} more" if len(unused) > 5 else ""
+            yield f"Not used from {loading.init.file}: {', '.join(unused[:5])}{more}"
 
 
 def draw(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
@@ -15,9 +16,11 @@ from ..initializers.config import as_initializer
 from ..initializers.constant import Constant, Keep
 from ..initializers.distributions import Uniform
 from ..initializers.layer_specific import Bilinear, LSTMBias
+from ..initializers.pretrained import Pretrained
 from ..model.origins import is_draw
 from ..param import ROLE_VALUES, Param, on_side
-from .rule import Rule, RuleSet
+from .loading import CUT, LOADED, NEW, Loaded, Loading, OpenFiles, ends_a_branch
+from .rule import Rule, RuleSet, checkpoints_in, rules_of
 
 _constant = cache(Constant)
 
@@ -34,6 +37,7 @@ class Assignment:
     named: bool = False  # by a rule's name or path, which reaches a frozen parameter too
     through: mx.init.Initializer | None = None  # whose `__call__` MXNet would enter
     method: str = "_init_weight"  # of `init`
+    base: Assignment | None = None  # for the part of the parameter that a checkpoint lacks
 
     @property
     def keeps(self) -> bool:
@@ -50,8 +54,14 @@ class Assignment:
         if self.init is None:
             raise MxinitError(f"{self.param.name} is a constant: load the model's saved parameters")
         if isinstance(self.init, Initializer) and self.method == "_init_weight":
-            with located(self.origin):
+            with self.located():
                 self.init.check(self.param)
+        if self.base:
+            self.base.check()
+
+    def located(self) -> AbstractContextManager[None]:
+        """Name the rule in an error. One about a checkpoint names the file."""
+        return nullcontext() if isinstance(self.init, Loaded) else located(self.origin)
 
 
 class Resolver:
@@ -66,7 +76,10 @@ class Resolver:
         params: dict[str, Param],
         scale: float,
         read_own: Callable[[Any], mx.init.Initializer] = as_initializer,
+        files: OpenFiles | None = None,
     ) -> None:
+        self._files = files or OpenFiles()
+        self.loadings: dict[int, Loading] = {}
         self._read_own = read_own
         self._own_by_text: dict[str, mx.init.Initializer] = {}
         self.init, self.params, self._scale = init, params, scale
@@ -78,7 +91,11 @@ class Resolver:
 
     def assignments(self, name: str) -> list[Assignment]:
         """One entry, or one for each part of a fused RNN's vector."""
-        return [self.assign(piece) for piece in self.params[name].parts or [self.params[name]]]
+        param = self.params[name]
+        whole = self.assign(param)
+        if not param.parts or (isinstance(whole.init, Loaded) and whole.init.status != NEW):
+            return [whole]
+        return [self.assign(part) for part in param.parts]
 
     def assign(self, param: Param, picked: bool = False) -> Assignment:
         """The initializer for `param`. One that was `picked` for it comes before its role."""
@@ -96,10 +113,15 @@ class Resolver:
 
     def _choose(self, init: mx.init.Initializer | None, param: Param) -> Assignment:
         """A rule comes first, then the layer's own initializer, then the role, then the default."""
+        if isinstance(init, Pretrained) and param.role != "input":
+            return self._from_checkpoint(init, param)
         if param.role == "constant":
             try:
                 return Assignment(param, as_initializer(param.own_init), "constant")
             except MxinitError:  # an export has only its name
+                for source in checkpoints_in(init):
+                    if self.loading(source).status(param) == LOADED:
+                        return self._from_checkpoint(source, param)
                 return Assignment(param, None, "constant")
         if isinstance(init, RuleSet):
             return self._by_rules(init, param)
@@ -108,7 +130,7 @@ class Resolver:
         given = partial(Assignment, param, covered=init is not None, through=_ours(init))
         if param.own_init is not None:
             own = self._own(param)
-            if isinstance(own, RuleSet):
+            if isinstance(own, (RuleSet, Pretrained)):
                 return replace(self._choose(own, replace(param, own_init=None)), by_rule=False)
             return given(own, "own")
         if _has_own_idea(init, param):
@@ -117,11 +139,29 @@ class Resolver:
             return given(_constant(ROLE_VALUES[param.role]), "role")
         return given(Uniform(self._scale), "mxnet") if init is None else given(init, "default")
 
-    def schemes_for(self, param: Param) -> list[RuleSet]:
-        """The schemes that have a say in `param`: the whole model's, and its own."""
+    def loading(self, init: Pretrained) -> Loading:
+        """Its file, laid over the model."""
+        if id(init) not in self.loadings:
+            self.loadings[id(init)] = Loading(init, self.params, self._files)
+        return self.loadings[id(init)]
+
+    def _from_checkpoint(self, init: Pretrained, param: Param) -> Assignment:
+        loading = self.loading(init)
+        status = loading.status(param)
+        loaded = Assignment(param, Loaded(loading, status), status, covered=True)
+        if status == NEW and param.role == "constant":
+            return self._choose(None, param)
+        if status in (LOADED, CUT) or init.default is None:
+            return loaded
+        default = self._choose(init.default, param)
+        if status == NEW and not ends_a_branch(param):
+            return replace(default, origin=NEW, covered=True, by_rule=False)
+        return replace(loaded, base=default)
+
+    def sources_for(self, param: Param) -> list[Any]:
+        """The initializers that have a say in `param`: the whole model's, and its own."""
         has_own = param.own_init is not None and param.role != "constant"
-        inits = (self.init, self._own(param) if has_own else None)
-        return [init for init in inits if isinstance(init, RuleSet)]
+        return [self.init, self._own(param)] if has_own else [self.init]
 
     def _own(self, param: Param) -> mx.init.Initializer:
         with located(f"the own initializer of {param.path}"):
@@ -135,7 +175,7 @@ class Resolver:
         for label, rule in scheme.labels:
             if rule.matches(param, self.depth) and not self._yields(rule.init, param):
                 chosen = Assignment(param, rule.init, label, through=_ours(rule.init))
-                if isinstance(rule.init, RuleSet):
+                if isinstance(rule.init, (RuleSet, Pretrained)):
                     chosen = self._choose(rule.init, param)
                     chosen = replace(chosen, origin=f"{label}, {chosen.origin}")
                 named = chosen.named or bool(rule.name or rule.path)
@@ -164,7 +204,7 @@ class Resolver:
         # The parts of a fused RNN are known only once its Module is bound.
         if any(p.shape is None and p.layer and p.layer.kind == "rnn" for p in pieces):
             return
-        for label, rule in self.init.all_rules() if isinstance(self.init, RuleSet) else ():
+        for label, rule in rules_of(self.init):
             if positional if rule.is_positional else rule.name or rule.path:
                 _require_match(label, rule, pieces, self.depth)
 

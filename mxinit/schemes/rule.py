@@ -16,6 +16,8 @@ from ..errors import MxinitError, choice, integer
 from ..initializers.base import Initializer
 from ..initializers.config import as_initializer
 from ..initializers.constant import Keep
+from ..initializers.pretrained import Pretrained
+from ..model.origins import is_draw
 from ..param import LAYER_KINDS, ROLE_ENDINGS, Param
 
 MAX_GLOB = 1000
@@ -115,7 +117,7 @@ class Rule:
     def _has_role(self, role: str) -> bool:
         if self.role:
             return role == self.role
-        if isinstance(self.init, Keep):
+        if isinstance(self.init, (Keep, Pretrained)):
             return role != "input"
         globs = [glob.lower() for glob in (self.name, self.path) if glob]
         return role == "weight" or any(g.endswith(ROLE_ENDINGS.get(role, ())) for g in globs)
@@ -173,6 +175,11 @@ class RuleSet(Initializer, register=False):
     default: mx.init.Initializer | None
 
     @cached_property
+    def is_draw(self) -> bool:  # type: ignore[override]
+        """Whether all that it gives are draws."""
+        return all(is_draw(init) for init in initializers_in(self) if not isinstance(init, RuleSet))
+
+    @cached_property
     def labels(self) -> list[tuple[str, Rule]]:
         """Each rule, with the words by which an error or a report names it."""
         numbered = enumerate(self.rules, start=1)
@@ -182,5 +189,28 @@ class RuleSet(Initializer, register=False):
         """As `labels`, with those of nested schemes too."""
         yield from self.labels
         for inner in (*(rule.init for rule in self.rules), self.default):
+            inner = inner.default if isinstance(inner, Pretrained) else inner
             if isinstance(inner, RuleSet):
                 yield from ((f"nested {label}", rule) for label, rule in inner.all_rules())
+
+
+def initializers_in(init: Any) -> Iterator[Any]:
+    """`init`, and all those that its rules and defaults name."""
+    if init is not None:
+        yield init
+    if isinstance(init, RuleSet):
+        for rule in init.rules:
+            yield from initializers_in(rule.init)
+    if isinstance(init, (RuleSet, Pretrained)):
+        yield from initializers_in(init.default)
+
+
+def checkpoints_in(init: Any) -> list[Pretrained]:
+    """The `Pretrained` initializers among those."""
+    return [inner for inner in initializers_in(init) if isinstance(inner, Pretrained)]
+
+
+def rules_of(init: Any) -> list[tuple[str, Rule]]:
+    """The labelled rules of a scheme, also of one that is the default of a `Pretrained`."""
+    scheme = init.default if isinstance(init, Pretrained) else init
+    return list(scheme.all_rules()) if isinstance(scheme, RuleSet) else []

@@ -13,12 +13,14 @@ from ..arrays import as_numpy, classic, form_of, set_all
 from ..errors import MxinitError
 from ..initializers.base import Initializer
 from ..initializers.config import as_initializer, as_stock_does
+from ..initializers.pretrained import Pretrained
 from ..model.origins import is_draw
 from ..param import Param
 from .bound import BoundScheme
 from .filling import Filler, Resolved, is_same
+from .loading import LOADED
 from .resolver import Assignment, Resolver
-from .rule import RuleSet
+from .rule import RuleSet, checkpoints_in, rules_of
 from .sites import GluonSite, Site, Visit, present
 
 _BIND = "pass scheme.bind(model), or call mxinit.initialize(model, scheme)"
@@ -58,7 +60,7 @@ class _Call:
         assignments = self._assignments(name)
         old = visit.old().get(name) if any(a.keeps for a in assignments) else None
         first = assignments[0]
-        is_early = old is None and getattr(first.init, "needs_weight", False)
+        is_early = old is None and getattr((first.base or first).init, "needs_weight", False)
         if first.origin == "waiting" or (is_early and self._may_wait(first.param)):
             assert first.param.layer
             self._site.waiting[first.param.layer.weight] = name
@@ -76,13 +78,16 @@ class _Call:
     def _array_of(self, name: str) -> NDArray | None:
         return self._array if name == self._name else self._site.array(name)
 
-    def _resolver(self, params: dict[str, Param]) -> Resolver:
-        whole, key = None if self._is_own else self._scheme, (self._is_own, params is _NO_MODEL)
+    def _resolver(self, params: dict[str, Param], in_order: bool = False) -> Resolver:
+        whole = None if self._is_own else self._scheme
+        key = (self._is_own, params is _NO_MODEL, in_order)
         resolver = self._site.resolvers.get(key)
         if not (resolver and resolver.params is params and is_same(resolver.init, whole)):
             # Under a plain initializer, a layer's stock one goes on drawing from MXNet's stream.
-            read_own = as_initializer if isinstance(self._scheme, RuleSet) else as_stock_does
-            resolver = Resolver(whole, params, self._site.default_scale, read_own)
+            is_plain = not isinstance(self._scheme, (RuleSet, Pretrained))
+            read_own = as_stock_does if is_plain else as_initializer
+            files = self._visit.site.files
+            resolver = Resolver(whole, params, self._site.default_scale, read_own, files)
             if params and self._site.is_certain and present.requires_matches:
                 resolver.require_matches(positional=resolver.is_ordered)
             self._site.resolvers[key] = resolver
@@ -106,17 +111,17 @@ class _Call:
         bare, is_requested = self._site.bare(name, self._own), name == self._name
         bare = self._as_it_is(bare) if is_requested else bare
         resolver = self._resolver(_NO_MODEL)
-        schemes = resolver.schemes_for(bare)
-        if not schemes:
+        sources = resolver.sources_for(bare)
+        if not any(isinstance(source, (RuleSet, Pretrained)) for source in sources):
             chosen = resolver.assign(bare, self._is_picked())
             if not self._needs_a_look(chosen):
                 return [chosen]
-        rules = [pair for scheme in schemes for pair in scheme.all_rules()]
+        rules = [pair for source in sources for pair in rules_of(source)]
         in_order = any(rule.is_positional or rule.layer == "product" for _, rule in rules)
-        by_layer = any(rule.layer or rule.role for _, rule in rules)
-        params = self._site.described(None if by_layer and not in_order else name, in_order)
-        resolver, param = self._resolver(params), params.get(name, bare)
-        param = self._as_it_is(param) if is_requested else param
+        resolver, param = self._look(bare, rules, in_order)
+        checkpoints = [init for source in sources for init in checkpoints_in(source)]
+        if not in_order and any(resolver.loading(x).status(param) != LOADED for x in checkpoints):
+            resolver, param = self._look(bare, rules, in_order=True)  # for groups and branches
         if param.parts and not self._is_own:
             return resolver.assignments(name)
         unknown = self._unknown(resolver, param, rules)
@@ -125,6 +130,14 @@ class _Call:
         if unknown:
             raise MxinitError(unknown)
         return [resolver.assign(param, self._is_picked())]
+
+    def _look(self, bare: Param, rules: list[Any], in_order: bool) -> tuple[Resolver, Param]:
+        """The resolver for the model, and the parameter with its layer."""
+        by_layer = any(rule.layer or rule.role for _, rule in rules)
+        params = self._site.described(None if by_layer and not in_order else bare.name, in_order)
+        param = params.get(bare.name, bare)
+        is_requested = bare.name == self._name
+        return self._resolver(params, in_order), self._as_it_is(param) if is_requested else param
 
     def _needs_a_look(self, chosen: Assignment) -> bool:
         """Whether the model has anything to add to a choice that was made without it."""
@@ -172,4 +185,4 @@ class _Call:
             array = classic(held).copyto(mx.cpu())
             (chosen,) = self._assignments(name)
             self._fill([replace(chosen, param=replace(chosen.param, shape=array.shape))], array)
-            self._site.overwrite(name, array)
+            self._site.overwrite(name, array, is_draw(chosen.init))

@@ -15,13 +15,15 @@ from mxnet.ndarray import NDArray
 
 from ..arrays import classic
 from ..errors import MxinitError
+from ..initializers.pretrained import Pretrained
 from ..model import GluonModel, ModuleModel
 from ..model.gluon import NOTE, blocks_in, declare, drawn_note, values_of
 from ..model.stock_layers import stock_layers
 from ..param import Param, role_from_name
 from ..replica import describe
+from .loading import Loading, OpenFiles
 from .resolver import Resolver
-from .rule import RuleSet
+from .rule import RuleSet, rules_of
 
 #: The blocks that were made, or asked for their parameters, since mxinit was imported.
 live_blocks: weakref.WeakValueDictionary[int, gluon.Block] = weakref.WeakValueDictionary()
@@ -37,6 +39,12 @@ class Site:
     def __init__(self) -> None:
         self.waiting: dict[str, str] = {}  # for a weight, the bias that is to be filled after it
         self.resolvers: dict[Any, Any] = {}
+        self.files = OpenFiles()
+
+    def finish(self) -> None:
+        """Let go of the checkpoints, now that every parameter is filled."""
+        self.files.close()
+        self.resolvers.clear()
 
     def fit_to(self, init: Any) -> None:
         """Choose the model at which the paths and positions of `init` start."""
@@ -62,7 +70,7 @@ class Site:
         """Whether `other` is filled after `name`."""
         return self.array(other) is None
 
-    def overwrite(self, name: str, values: NDArray) -> None:
+    def overwrite(self, name: str, values: NDArray, is_drawn: bool) -> None:
         """Change a parameter that was filled earlier."""
         classic(values).copyto(classic(self.array(name)))
 
@@ -81,9 +89,10 @@ class GluonSite(Site):
         super().__init__()
         self._is_final = False  # the description will not get better
         self._is_resumed = is_resumed  # at a first pass, by a net that was pickled while it waited
-        self.params, self._root = {param.name: param for param in params}, root
+        self.params: dict[str, gluon.Parameter] = {param.name: param for param in params}
+        self._root = root
         self._full: dict[str, Param] | None = None
-        self._fitted_to: RuleSet | None = None
+        self._fitted_to: Any = None
         self.first_batch: tuple[Any, ...] = ()  # of an imperative root, once its pass has begun
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -96,6 +105,11 @@ class GluonSite(Site):
         twin = GluonSite((), copies.get(id(self._root)), is_resumed=True)
         twin.waiting.update(self.waiting)
         return twin
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether a parameter still waits for its shape. They are filled from first to last."""
+        return any(param._deferred_init for param in reversed(self.params.values()))
 
     @cached_property
     def models(self) -> list[GluonModel]:
@@ -127,9 +141,11 @@ class GluonSite(Site):
         layer = self.described(name, in_order=True)[name].layer
         return layer.index if layer else None
 
-    def fits(self, scheme: RuleSet) -> bool:
-        """Whether each of its rules that picks by path or position finds something in the model."""
-        rules = [rule for _, rule in scheme.all_rules() if rule.path or rule.is_positional]
+    def fits(self, scheme: RuleSet | Pretrained) -> bool:
+        """Whether each rule that picks by path or position, or a checkpoint, finds something here."""
+        if isinstance(scheme, Pretrained):
+            return Loading(scheme, self._stock[0], self.files).has_a_match
+        rules = [rule for _, rule in rules_of(scheme) if rule.path or rule.is_positional]
         if not rules:
             return True
         in_order = any(rule.is_positional or rule.layer for rule in rules)
@@ -139,13 +155,14 @@ class GluonSite(Site):
 
     def fit_to(self, init: Any) -> None:
         """A scheme for a whole net may be given to one of its blocks, such as a new head."""
-        if not isinstance(init, RuleSet) or init is self._fitted_to or self._is_final:
+        if not isinstance(init, (RuleSet, Pretrained)) or init is self._fitted_to or self._is_final:
             return
         self._fitted_to = init
         if self.fits(init):
             return
         for holder in enclosing_blocks(self.params):
             whole = GluonSite(self.params.values(), holder)
+            whole.files = self.files
             if whole.fits(init):
                 vars(self).pop("_stock", None)
                 vars(self).update(models=whole.models, _full=whole._full, _root=holder)
@@ -196,11 +213,11 @@ class GluonSite(Site):
         """The array on its first context."""
         return values_of(self._parameter(name))
 
-    def overwrite(self, name: str, values: NDArray) -> None:
+    def overwrite(self, name: str, values: NDArray, is_drawn: bool) -> None:
         """On each context."""
         for array in self._parameter(name)._data:
             classic(values).copyto(classic(array))
-        vars(self._parameter(name))[NOTE] = drawn_note(self._parameter(name))
+        vars(self._parameter(name))[NOTE] = drawn_note(self._parameter(name)) if is_drawn else None
 
 
 class ModuleSite(Site):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from contextlib import closing
 from typing import Any
 
 import mxnet as mx
@@ -11,11 +12,13 @@ import mxnet as mx
 from ..errors import MxinitError
 from ..initializers.constant import Keep
 from ..initializers.fitted import Fitted, Seeded
+from ..initializers.pretrained import Pretrained
 from ..model import GluonModel, Model
 from ..model.origins import Origin, is_draw
 from ..param import Param
+from ..schemes.loading import OpenFiles
 from ..schemes.resolver import Assignment, Resolver
-from ..schemes.rule import Rule, RuleSet
+from ..schemes.rule import Rule, RuleSet, rules_of
 from ..schemes.scheme import Scheme
 
 _INITIALIZED = "initialized"
@@ -32,7 +35,7 @@ class InitConfig:
         self.init = init
         self.has_trained = False
         self._formulas = _formulas_of(init)
-        self._rules = dict(init.all_rules()) if isinstance(init, RuleSet) else {}
+        self._rules = dict(rules_of(init))
         self._unmatched = {
             label: rule
             for label, rule in self._rules.items()
@@ -44,12 +47,14 @@ class InitConfig:
     @property
     def has_rules(self) -> bool:
         """Whether a parameter's initializer depends on its place in the net."""
-        return isinstance(self.init, RuleSet)
+        return isinstance(self.init, (RuleSet, Pretrained))
 
     @property
     def needs_the_whole_net(self) -> bool:
-        """Whether a rule picks by path or by position."""
-        return any(rule.path or rule.is_positional for rule in self._rules.values())
+        """Whether it picks by path or by position."""
+        return isinstance(self.init, Pretrained) or any(
+            rule.path or rule.is_positional for rule in self._rules.values()
+        )
 
     def may_cover(self, params: list[Param]) -> bool:
         """Whether the config may be meant for them, and not just for another net of the script."""
@@ -73,8 +78,9 @@ class InitConfig:
     def _assignments(
         self, init: mx.init.Initializer, params: dict[str, Param], names: list[str]
     ) -> dict[str, Assignment]:
-        resolver = Resolver(init, params, GluonModel.default_scale)
-        return {name: resolver.assignments(name)[0] for name in names}
+        with closing(OpenFiles()) as files:
+            resolver = Resolver(init, params, GluonModel.default_scale, files=files)
+            return {name: resolver.assignments(name)[0] for name in names}
 
     def note_matches(self, params: dict[str, Param]) -> None:
         """A script may have several nets, and a rule has to match in just one of them."""

@@ -13,15 +13,18 @@ from mxnet import gluon
 
 from ..arrays import request_key
 from ..initializers.config import as_initializer
+from ..initializers.pretrained import Pretrained
 from ..model import GluonModel, Model, open_model
 from ..model.gluon import declare
 from ..model.origins import Origin, PerParameter, draws_parameter, note_of
 from ..param import Param
 from ..replica import describe
+from ..schemes.bound import BoundScheme
 from ..schemes.hooks import collected_from
 from ..schemes.initialize import draw
 from ..schemes.resolver import Resolver
-from ..schemes.sites import GluonSite, ModuleSite, enclosing_blocks, present
+from ..schemes.rule import RuleSet
+from ..schemes.sites import GluonSite, ModuleSite, Site, enclosing_blocks, present
 from ..watching.passes import patched
 from .init_config import InitConfig
 
@@ -39,22 +42,27 @@ class InitOverride:
         self._checksums: dict[str, Any] = {}  # of the values that the config has handed over
 
     @contextmanager
-    def installed(self) -> Iterator[None]:
-        """Stand in MXNet's way for a while."""
+    def installed(self, guarded: Callable[[Any], Any]) -> Iterator[None]:
+        """Stand in MXNet's way for a while. `guarded` wraps what may raise about the config."""
         with ExitStack() as patches:
-            patches.enter_context(patched(gluon.ParameterDict, "initialize", self._initialize_all))
-            patches.enter_context(patched(gluon.Parameter, "initialize", self._initialize_one))
-            patches.enter_context(patched(gluon.Parameter, "_finish_deferred_init", self._fill))
-            patches.enter_context(patched(mx.mod.Module, "init_params", self._init_module))
+            for owner, name, wrapper in (
+                (gluon.ParameterDict, "initialize", self._initialize_all),
+                (gluon.Parameter, "initialize", self._initialize_one),
+                (gluon.Parameter, "_finish_deferred_init", self._fill),
+                (mx.mod.Module, "init_params", self._init_module),
+            ):
+                patches.enter_context(patched(owner, name, guarded(wrapper)))
             patches.callback(setattr, type(present), "requires_matches", True)
             type(present).requires_matches = False
             yield
 
     def _initialize_all(self, stock: Any, params: Any, *args: Any, **kwargs: Any) -> None:
         given = _arguments(stock, params, *args, **kwargs)
-        wanted = [p for p in params.values() if p._data is None or given["force_reinit"]]
-        drawn = [p for p in wanted if draws_parameter(given["init"], p.name, p.init)]
-        self._call = self._choose(GluonSite(params.values(), collected_from.get(params)), drawn)
+        site = GluonSite(params.values(), collected_from.get(params))
+        wanted = {
+            n: p.init for n, p in site.params.items() if p._data is None or given["force_reinit"]
+        }
+        self._call = self._choose(site, _drawn_by(given["init"], wanted, site))
         try:
             stock(params, *args, **kwargs)
         finally:
@@ -64,11 +72,10 @@ class InitOverride:
         given = _arguments(stock, param, *args, **kwargs)
         chosen = self._call
         if chosen is None:
+            site = GluonSite([param], None)
             is_wanted = param._data is None or given["force_reinit"]
-            is_drawn = draws_parameter(
-                given["default_init"], param.name, given["init"] or param.init
-            )
-            chosen = self._choose(GluonSite([param], None), [param] * (is_wanted and is_drawn))
+            wanted = {param.name: given["init"] or param.init} if is_wanted else {}
+            chosen = self._choose(site, _drawn_by(given["default_init"], wanted, site))
         if param not in chosen:
             return stock(param, *args, **kwargs)
         # A constant that is given to one parameter counts as the layer's own initializer.
@@ -90,9 +97,10 @@ class InitOverride:
         noted = ((name, x) for name, x in model.values().items() if name in self._checksums)
         return {name for name, array in noted if note_of(array, 0) == self._checksums[name]}
 
-    def _choose(self, site: GluonSite, drawn: list[gluon.Parameter]) -> dict[gluon.Parameter, Any]:
+    def _choose(self, site: GluonSite, drawn_names: list[str]) -> dict[gluon.Parameter, Any]:
         """The initializer for those of the `drawn` parameters that get it now."""
         config = self.config
+        drawn = [site.params[name] for name in drawn_names]
         self._checked.clear()
         for param in drawn:
             vars(param).pop(_WAITING, None)
@@ -102,7 +110,9 @@ class InitOverride:
         if config.has_rules:
             site.fit_to(config.init)
             params = site.described(None, in_order=True)
-            if config.needs_the_whole_net and not site.fits(config.init):
+            fits = site.fits(config.init)
+            site.finish()
+            if config.needs_the_whole_net and not fits:
                 seed = int.from_bytes(request_key()(), "little")
                 for param in drawn:
                     vars(param)[_WAITING] = seed
@@ -146,18 +156,28 @@ class InitOverride:
             site = ModuleSite([module])
         params, attrs = site.described(None), module.symbol.attr_dict()
         loaded = {*(given["arg_params"] or ()), *(given["aux_params"] or ())}
-        drawn = [
-            name
-            for name in (*module._arg_params, *module._aux_params)
-            if name not in loaded
-            and draws_parameter(own, name, attrs.get(name, {}).get("__init__"))
-        ]
+        names = (name for name in (*module._arg_params, *module._aux_params) if name not in loaded)
+        drawn = _drawn_by(own, {name: attrs.get(name, {}).get("__init__") for name in names}, site)
         inits = {}
         if self.config.may_cover([params[name] for name in drawn]):
             inits = self.config.choose(params, drawn, lambda name: module._arg_params.get(name))
         given["initializer"] = PerParameter(lambda name: inits.get(name, own))
         stock(module, **given)
         return self._note({name: x for name, x in module._arg_params.items() if name in inits})
+
+
+def _drawn_by(init: Any, own_inits: dict[str, Any], site: Site) -> list[str]:
+    """Those of the parameters to which the script's own initializer would give a draw."""
+    init = init.scheme if isinstance(init, BoundScheme) else init
+    if not isinstance(init, (RuleSet, Pretrained)):
+        return [name for name, own in own_inits.items() if draws_parameter(init, name, own)]
+    site.fit_to(init)
+    params = site.described(None, in_order=True)
+    drawn = Resolver(init, params, site.default_scale, files=site.files).draws(
+        own_inits.keys() & params
+    )
+    site.finish()
+    return [name for name in own_inits if name in drawn]
 
 
 def described_in_the_whole_net(model: GluonModel, data: Any) -> dict[str, Param]:

@@ -49,7 +49,7 @@ class Session:
         with ExitStack() as patches:
             patches.enter_context(self._rate_factor.installed())
             if self._override:
-                patches.enter_context(self._override.installed())
+                patches.enter_context(self._override.installed(self._or_stop))
                 self.watch.passes.before_pass = self._or_stop(self._override.before_pass)
             with self.watch:
                 code = execute(words, path)
@@ -64,9 +64,9 @@ class Session:
         return code
 
     def _or_stop(self, action: Callable[..., None]) -> Callable[..., None]:
-        def call(*args: Any) -> None:
+        def call(*args: Any, **kwargs: Any) -> None:
             try:
-                action(*args)
+                action(*args, **kwargs)
             except MxinitError as error:
                 self._refusal = error
                 raise StopTraining from None

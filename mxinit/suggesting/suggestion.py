@@ -7,7 +7,8 @@ from typing import Any
 
 from ..errors import integer
 from ..model import Model, open_model
-from ..replica import Replica
+from ..model.origins import is_draw
+from ..replica import Replica, open_ready
 from ..replica.batch import Batch
 from ..schemes.scheme import Scheme
 from ..training.baseline import of_one_shape
@@ -61,6 +62,11 @@ def suggest(
     target, items = open_model(model), [(data, label)]
     if batches is not None:
         items = read_items(target, batches, loss is not None, 0, MOST_SAMPLES)
+    pending = filter(
+        None, map(target.pending_initializer, target.declared() if target.is_deferred() else ())
+    )
+    if not all(map(is_draw, pending)):  # values that wait for their shapes count as loaded too
+        target = open_ready(model, items[0][0])
     return suggest_for(target, items, loss, keep, integer("seed", seed, least=0))
 
 

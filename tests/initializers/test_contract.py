@@ -51,7 +51,7 @@ every = pytest.mark.parametrize(("init", "shape"), CASES, ids=[type(c[0]).__name
 def test_the_cases_cover_the_registry():
     registry = mx.registry.get_registry(mx.init.Initializer)
     ours = {cls for name, cls in registry.items() if name.startswith("mxinit.")}
-    assert ours == {type(init) for init, _ in CASES[1:]} | {mxinit.Keep}
+    assert ours == {type(init) for init, _ in CASES[1:]} | {mxinit.Keep, mxinit.Pretrained}
     assert all(issubclass(cls, mxinit.Initializer) for cls in ours)
 
 

@@ -6,6 +6,7 @@ import mxinit
 from mxinit import Constant, Kaiming, Keep, Normal, Rule, Scheme
 from mxinit.cli import main
 
+import mxnet as mx
 import numpy as np
 import pytest
 
@@ -90,3 +91,20 @@ def test_values_that_were_fitted_go_to_the_first_fold_only_and_can_be_saved(caps
     accuracies = np.array(capsys.readouterr().out.split("#")[:-1], float)
     assert accuracies[0] > 0.9 > 0.8 > accuracies[1:].mean()
     assert isinstance(mxinit.load("saved.json"), Scheme)
+
+
+@pytest.mark.parametrize("body", [GLUON, SAVED_MODULE], ids=["gluon", "module"])
+def test_a_checkpoint_is_a_config_too(body, capsys):
+    run(Kaiming(), script(body))
+    trained = weights()
+    Path("net.params").rename("old.params")
+    run(mxinit.Pretrained("old.params"), "train.py", "--rate-factor", "0")
+    assert same(weights(), trained) and "kept" not in capsys.readouterr().err
+    assert run(mxinit.Pretrained("absent.params"), "train.py") == 2
+
+
+def test_what_the_script_loads_through_pretrained_is_kept():
+    mx.nd.save("old.params", {"0.weight": mx.nd.ones((16, 8))})
+    body = GLUON.replace(OWN, f"mxinit.Pretrained('old.params', default={OWN})")
+    run(Kaiming(), script(body), "--rate-factor", "0")
+    assert (weights()["0.weight"] == 1).all() and weights()["2.weight"].std() > 0.2
