@@ -19,7 +19,8 @@ lint: $(VENV)/.lint
 benchmark: $(VENV)/.test $(VENV)/.torch
 	$(BIN)/python -m benchmarks
 
-sweep: $(VENV)/.test $(VENV)/.sweep
+sweep: $(VENV)/.test $(VENV)/.sweep $(VENV)/.torch
+	$(BIN)/python examples/from_pytorch.py
 	$(BIN)/python -m pip install --quiet --no-deps gluoncv==0.10.5.post0
 	$(BIN)/python -m benchmarks.sweep
 

@@ -14,6 +14,7 @@ SECTIONS = {
         speed.fills,
         speed.models,
         speed.plugin,
+        speed.loading,
         speed.recording,
         speed.watching,
         speed.fitting,

@@ -93,31 +93,32 @@ def pooled_tokens():
     return chain(apply(lambda F, x: F.mean(x, axis=1)), nn.Dense(10))
 
 
-def cnn():
-    return chain(conv(16, "relu"), nn.MaxPool2D(), conv(32, "relu"), nn.MaxPool2D(), dense(1, 10))
+def cnn(width=16):
+    convolutions = conv(width, "relu"), nn.MaxPool2D(), conv(2 * width, "relu"), nn.MaxPool2D()
+    return chain(*convolutions, dense(1, 10, width=4 * width))
 
 
-def batchnorm_cnn():
-    layers = normalized(12, strides=2), normalized(24), normalized(32, strides=2)
-    return chain(*layers, nn.GlobalAvgPool2D(), nn.Dense(10))
+def batchnorm_cnn(width=4):
+    first, last = normalized(3 * width, strides=2), normalized(8 * width, strides=2)
+    return chain(first, normalized(6 * width), last, nn.GlobalAvgPool2D(), nn.Dense(10))
 
 
-def resnet():
+def resnet(width=16, has_second_block=True):
     def block():
-        return chain(
-            residual(normalized(16), conv(16, use_bias=False), nn.BatchNorm()),
-            nn.Activation("relu"),
-        )
+        branch = normalized(width), conv(width, use_bias=False), nn.BatchNorm()
+        return chain(residual(*branch), nn.Activation("relu"))
 
-    return chain(normalized(16, strides=2), block(), block(), nn.AvgPool2D(3), nn.Dense(10))
-
-
-def vision_transformer():
-    return chain(patches(32), transformer(partial(Attention, 32), 1, 32), pooled_tokens())
+    second = block() if has_second_block else chain()
+    return chain(normalized(width, strides=2), block(), second, nn.AvgPool2D(3), nn.Dense(10))
 
 
-def recurrent_letters(kind):
-    return chain(nn.Embedding(len(LETTERS), 24), kind(48, layout="NTC"), per_position(len(LETTERS)))
+def vision_transformer(width=32):
+    return chain(patches(width), transformer(partial(Attention, width), 1, width), pooled_tokens())
+
+
+def recurrent_letters(kind, width=24):
+    layers = nn.Embedding(len(LETTERS), width), kind(2 * width, layout="NTC")
+    return chain(*layers, per_position(len(LETTERS)))
 
 
 def layernorm_mlp():
@@ -219,8 +220,8 @@ def text_cnn():
     return chain(nn.Embedding(VOCABULARY, 24), *features, nn.Dense(len(TOPICS)))
 
 
-def tagger():
-    return chain(nn.Embedding(VOCABULARY, 24), gluon.rnn.GRU(32, layout="NTC"), per_position(2))
+def tagger(words=VOCABULARY):
+    return chain(nn.Embedding(words, 24), gluon.rnn.GRU(32, layout="NTC"), per_position(2))
 
 
 def bag_of_words():

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import tempfile
 from contextlib import nullcontext
 from functools import partial
 
@@ -122,6 +123,36 @@ def plugin():
         rounds = [[small_layers(*ours), small_layers(*baseline)] for _ in range(5)]
         took, usual = np.median(rounds, axis=0)
         yield work, f"{took / usual:.2f}× {name} ({ms(took)}, {ms(usual)})"
+
+
+LOADING = """
+import resource, sys, time, mxinit, mxnet as mx
+net, x = mx.gluon.model_zoo.vision.resnet50_v1(), mx.nd.zeros((1, 3, 32, 32))
+began = time.perf_counter()
+{}
+net(x).wait_to_read()
+print(time.perf_counter() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+"""
+
+
+def loading():
+    """Each in a new process, up to the end of the first pass, which completes deferred shapes."""
+
+    def measure(line):
+        return np.array(
+            subprocess.check_output([sys.executable, "-c", LOADING.format(line)]).split(), float
+        )
+
+    with tempfile.TemporaryDirectory() as folder:
+        file = os.path.join(folder, "old.params")
+        measure(f"net.initialize(); net(x); net.save_parameters({file!r})")
+        lines = f"net.initialize(mxinit.Pretrained({file!r}))", f"net.load_parameters({file!r})"
+        ours, stock = np.median([list(map(measure, lines)) for _ in range(5)], axis=0)
+    yield (
+        "Pretrained on ResNet-50, time",
+        f"{ours[0] / stock[0]:.2f}× load_parameters ({ms(ours[0])})",
+    )
+    yield "Pretrained on ResNet-50, peak memory", f"{ours[1] / stock[1]:.2f}× load_parameters"
 
 
 def training_step(net, x):

@@ -58,6 +58,8 @@ def initialized(name, init_name, seed, samples=None):
     inits = {"authors'": NETS[name][3], "Xavier": mxinit.Xavier(), "Kaiming": mxinit.Kaiming()}
     if init_name == "suggest":
         mxinit.initialize(net, suggestion(name, seed, samples), x)
+    elif init_name.startswith("["):  # a config
+        mxinit.initialize(net, init_name, x, seed=seed)
     else:
         mxinit.initialize(net, inits.get(init_name, mxinit.Orthogonal()), x, seed=seed)
     if init_name == "LSUV":
@@ -82,6 +84,10 @@ def train(name, init_name, rate, steps, seed, samples=None, points=None, every=0
         suggestion(name, seed, samples)  # before the seed is set, so that a cached one is the same
     mx.random.seed(seed)
     net = initialized(name, init_name, seed, samples)
+    return fit(net, name, rate, steps, seed, samples, points, every)
+
+
+def fit(net, name, rate, steps, seed, samples=None, points=None, every=0):
     loss, optimizer = loss_of(name), NETS[name][2]
     loss.hybridize(static_alloc=True)
     trainer = gluon.Trainer(net.collect_params(), optimizer, OPTIMIZERS[optimizer])
@@ -137,10 +143,11 @@ def best_rival(name):
     return best, rates[best][0]
 
 
-def step_factor(name):
-    """The best rival, its steps over ours, our loss and its own."""
-    rival, rate = best_rival(name)
-    loss = at_its_best(name, "suggest", STEPS, rate)[0]
+def step_factor(name, ours="suggest", rival=None):
+    """The best rival, or the given one; its steps over ours; our loss, and its own."""
+    best, rate = best_rival(name)
+    rival = rival or best
+    loss = at_its_best(name, ours, STEPS, rate)[0]
     theirs = {STEPS: at_its_best(name, rival, STEPS, rate)[0]}
     for steps in (2 * STEPS, 4 * STEPS):
         if loss < min(theirs.values()):

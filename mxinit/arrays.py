@@ -121,6 +121,11 @@ def copies_of(arrays: list[NDArray], ctx: mx.Context) -> list[NDArray]:
     return copies
 
 
+def count_values(array: NDArray) -> int:
+    """How many values an array stores. A sparse one has no `size`."""
+    return array.data.size if isinstance(array, BaseSparseNDArray) else array.size
+
+
 def standard_deviation(array: NDArray | np.ndarray) -> float:
     """The std of `array`, in float64 and piece by piece, so that a large one is not copied."""
     values, squares = as_numpy(array).reshape(-1), 0.0

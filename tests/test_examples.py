@@ -31,6 +31,7 @@ def test_every_example_has_a_test():
     assert {p.name for p in (ROOT / "examples").glob("*.py")} == {
         *PRINTS,
         "cluster.py",
+        "from_pytorch.py",  # it downloads, so `make sweep` runs it
     }
 
 

@@ -31,6 +31,9 @@ def seeded_values(text):
     elif isinstance(init, mxinit.Keep):  # it needs values to keep
         layer.initialize(mxinit.Constant(7))
         init = mxinit.Scheme([mxinit.Rule("zeros", role="bias")], init)
+    elif isinstance(init, mxinit.Pretrained):
+        layer = gluon.nn.Dense(2, in_units=2)
+        mx.nd.save(init.file, {"old.weight": mx.nd.array([[2, 3]]), "old.bias": mx.nd.array([4])})
     mxinit.initialize(layer, init, seed=1, force=isinstance(init, mxinit.Scheme))
     values = np.concatenate([p.data().asnumpy().ravel() for p in layer.collect_params().values()])
     values = values[values != 0]
@@ -45,7 +48,10 @@ def test_every_class_is_stored():
 
 
 @pytest.mark.parametrize("entry", STORED, ids=lambda entry: entry["dumps"][2:40])
-def test_a_stored_string_opens_whole_and_its_seed_gives_the_same_values(entry):
+def test_a_stored_string_opens_whole_and_its_seed_gives_the_same_values(
+    entry, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
     for init in (mxinit.loads(entry["dumps"]), mx.init.create(entry["dumps"])):
         assert json.loads(init.dumps()) == json.loads(entry["dumps"])
     np.testing.assert_allclose(seeded_values(entry["dumps"]), entry["values"], rtol=1e-4, atol=1e-6)

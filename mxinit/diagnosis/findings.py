@@ -33,7 +33,7 @@ _TIERS = (
 )
 # These are symptoms only of the kinds given. Without one of those, they are a cause themselves.
 _SYMPTOMS_OF = {
-    "non_finite": ("exploding_signal", "rate_too_high", *OF_THE_LOOP),
+    "non_finite": ("exploding_signal", "high_loss", "rate_too_high", *OF_THE_LOOP),
     "no_gradient": (),
     "rate_too_low": ("vanishing_signal", "vanishing_gradient"),
 }
@@ -136,6 +136,8 @@ def ranked(found: Iterable[Finding], trace: Trace) -> tuple[Finding, ...]:
             and by_kind.keys().isdisjoint(causes)
         ):
             tier[kind] = 0.5
+    if "non_finite" in by_kind and getattr(by_kind.get("high_loss"), "remedy", None):
+        tier["high_loss"] = tier["non_finite"] - 0.5
     if "non_finite" in by_kind and by_kind["non_finite"].source == "data":
         tier["non_finite"] = -1
     return tuple(sorted(kept, key=lambda f: (tier[f.kind], f.severity != ERROR)))

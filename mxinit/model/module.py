@@ -22,6 +22,8 @@ from ..worker import in_worker
 from .model import Model, forget_state
 from .origins import Note, note_of
 
+NOTES = "_mxinit_notes"  # an attribute of a Module
+
 
 class ModuleModel(Model):
     """The Model of an `mx.mod.Module` or `mx.mod.BucketingModule`."""
@@ -138,7 +140,7 @@ class ModuleModel(Model):
         """A note for each parameter that is known to have values. Buckets share their notes."""
         buckets = getattr(self.source, "_buckets", None)
         holder = buckets[self.source._default_bucket_key] if buckets else self.source
-        return vars(holder).setdefault("_mxinit_notes", {})
+        return vars(holder).setdefault(NOTES, {})
 
     def note(self, names: Iterable[str], drawn: Collection[str]) -> None:
         """Note that the parameters in `names` have just got values, and which were `drawn`."""

@@ -24,6 +24,7 @@ from ..initializers.base import Initializer
 from ..model import GluonModel, ModuleModel
 from ..model import gluon as storage
 from ..model.gluon import NOTE, SITE
+from ..model.module import NOTES
 from ..model.origins import draws_parameter, note_of
 from .sites import GluonSite, ModuleSite, Visit, live_blocks, present
 
@@ -45,6 +46,7 @@ def install() -> None:
         (gluon.Parameter, "initialize", _initialize_one),
         (gluon.Parameter, "_finish_deferred_init", _fill),
         (gluon.Parameter, "cast", _cast),
+        (mx.mod.Module, "bind", _bind_module),
         (mx.mod.Module, "init_params", _init_module),
         (mx.mod.Module, "set_params", _set_module),
         (mx.mod.SequentialModule, "init_params", _init_modules),
@@ -221,6 +223,14 @@ def _visiting(visit: Visit) -> Iterator[None]:
         yield
     finally:
         present.visit = outer
+
+
+def _bind_module(stock: Stock, module: Any, *args: Any, **kwargs: Any) -> None:
+    """A Module that shares another's parameters, as a bucket does, shares the notes on them."""
+    stock(module, *args, **kwargs)
+    shared = _signature(stock).bind(module, *args, **kwargs).arguments.get("shared_module")
+    if shared is not None:
+        vars(module)[NOTES] = ModuleModel(shared).notes
 
 
 def _init_modules(stock: Stock, chain: Any, *args: Any, **kwargs: Any) -> None:

@@ -6,6 +6,7 @@ import zlib
 from typing import Any
 
 import numpy as np
+from mxnet.ndarray.sparse import CSRNDArray
 
 from ..arrays import as_numpy
 
@@ -20,14 +21,21 @@ class SeenRows:
         """Whether most of the batch's rows are seen for the first time. Then they are noted."""
         first, *others = inputs or [np.zeros(0)]
         # Other inputs count if they are ids. A state or some noise would make every row look new.
-        ids = [x for x in others if x.shape[:1] == first.shape[:1] and not (_rows(x) % 1).any()]
-        columns = [map(zlib.crc32, _rows(array)) for array in (first, *ids)]
-        checksums = set(zip(*columns))
+        ids = [x for x in others if x.shape[:1] == first.shape[:1] and _holds_ids(x)]
+        checksums = set(zip(*map(_checksums, [first, *ids])))
         is_new = 2 * len(checksums - self._checksums) > len(checksums)
         self._checksums |= checksums
         return is_new
 
 
-def _rows(array: Any) -> np.ndarray:
-    values = np.atleast_1d(as_numpy(array))
-    return np.ascontiguousarray(values.reshape(len(values), values.size // max(len(values), 1)))
+def _holds_ids(array: Any) -> bool:
+    return isinstance(array, CSRNDArray) or not (as_numpy(array) % 1).any()
+
+
+def _checksums(array: Any) -> list[int]:
+    """One for each row."""
+    if isinstance(array, CSRNDArray):
+        ends = array.indptr.asnumpy()[1:-1]
+        columns, values = (np.split(x.asnumpy(), ends) for x in (array.indices, array.data))
+        return [zlib.crc32(a.tobytes() + b.tobytes()) for a, b in zip(columns, values)]
+    return [zlib.crc32(row.tobytes()) for row in np.atleast_1d(as_numpy(array))]

@@ -9,7 +9,7 @@ from typing import Any
 from mxnet import gluon
 from mxnet.ndarray import NDArray
 
-from ..arrays import arrays_in
+from ..arrays import arrays_in, count_values
 from ..diagnosis.checks import OF_THE_TRACE
 from ..diagnosis.history import UpdateMeter
 from ..diagnosis.run import Run
@@ -80,7 +80,7 @@ class OptimizerRun:
         self._waiting.append(sample)
         if not sample.runs_user_code:
             return self.trace_waiting()
-        size = sum(array.size for array in sample.snapshot.held().values())
+        size = sum(map(count_values, sample.snapshot.held().values())) or 1
         if len(self._waiting) > min(max(_MOST_WAITING_VALUES // size, 2), MOST_TRACES):
             del self._waiting[-2::-2]
         return None

@@ -6,6 +6,7 @@ import time
 from dataclasses import replace
 from typing import Any
 
+from ..arrays import count_values
 from ..diagnosis.findings import Diagnosis
 from ..diagnosis.remedies import Remedies
 from ..diagnosis.sample import Sample
@@ -55,7 +56,7 @@ class Rerun:
         self.samples.append(sample)
         if self._seen.is_new(inputs):
             self._new.append(sample)
-        self._values += sum(array.size for array in (*inputs, *labels))
+        self._values += sum(map(count_values, [*inputs, *labels]))
         repeats = len(self.samples) - len(self._new)
         has_room = len(self.samples) < _MOST_BATCHES and self._values < _MOST_VALUES
         self.wants_samples = has_room and repeats < _MOST_REPEATS

@@ -135,6 +135,8 @@ class Watch:
         if run.makes_its_own_data:
             return replace(bare, failure=CANNOT_FOLLOW)
         if not record.first:
+            if self.failure:
+                return bare
             return replace(bare, failure="mxinit saw no block and no Module, only their loss.")
         with listening(None):
             outcome = self.passes.safely(run.outcome, self.is_opposed)

@@ -76,13 +76,11 @@ def test_a_gan_gets_no_error_and_no_ranking(capsys):
     assert "cannot rank" in capsys.readouterr().err
 
 
-def test_compare_prints_a_command_that_trains(capsys):
-    words = ["--init", "kaiming.json", "--steps", "500", "--json", script()]
-    assert main(["compare", *words]) == 0
-    result = json.loads(capsys.readouterr().out)
-    assert [row["name"] for row in result["rows"]] == ["kaiming.json", "as it is"]
-    assert not Path("net.params").exists()
-    assert main(result["command"].split()[1:]) == 0
+def test_the_remedy_is_a_line_to_type(capsys):
+    main(["run", "--json", "out.json", script()])
+    line = capsys.readouterr().err.splitlines()[-1].strip()
+    assert line in json.loads(Path("out.json").read_text())["findings"][0]["message"]
+    assert main(line.split()[1:]) == 0
 
 
 def test_a_trial_that_crashes_says_so(capsys):

@@ -266,3 +266,17 @@ def test_a_change_in_place_does_not_add_up_over_steps_on_one_batch(on_data, on_l
 
     x, y = randn(8, 5), mx.nd.arange(8) % 4 + 1
     assert losses(lambda array: array) == pytest.approx(losses(lambda array: array.copy()))
+
+
+def test_a_schedule_whose_count_is_its_length_keeps_its_shape():
+    class WarmUp(mx.lr_scheduler.LRScheduler):
+        def __init__(self):
+            super().__init__()
+            self.count = 100
+
+        def __call__(self, step):
+            return min(step, self.count) / 100
+
+    given = mx.optimizer.SGD(lr_scheduler=WarmUp())
+    spec = OptimizerSpec(open_model(gluon.nn.Dense(2)), given)
+    assert spec.optimizer(spec.rate).lr_scheduler(50) == 0.5

@@ -1,5 +1,8 @@
 import gc
+import inspect
+import signal
 import threading
+import time
 
 import mxinit
 from mxinit import plot
@@ -10,6 +13,8 @@ import pytest
 from mxnet import autograd, gluon
 from mxnet.gluon import nn
 from mxnet.gluon.contrib import estimator
+
+from tests.helpers import python
 
 RANDOM = np.random.RandomState(0)
 Y = RANDOM.randint(0, 4, 1024).astype("float32")
@@ -43,8 +48,9 @@ def train(net, x=X, y=Y, steps=160, rate=0.1, array=mx.nd.array, loss=None, afte
 
 
 def kinds(watch):
+    findings = watch.diagnose().findings
     assert not watch.failure
-    return [finding.kind for finding in watch.diagnose().findings]
+    return [finding.kind for finding in findings]
 
 
 def symbol():
@@ -331,3 +337,214 @@ def test_memory_is_bounded_where_backward_is_never_called():
                 loss = net(mx.nd.array(X)).square()
             autograd.grad(loss, [net[0].weight.data()])
         assert arrays() - before < 60
+
+
+def deep(depth=12):
+    net = nn.HybridSequential()
+    net.add(*(nn.Dense(24, "relu") for _ in range(depth)), nn.Dense(4))
+    net.initialize()
+    return net
+
+
+def test_a_remedy_has_been_tried_and_cures_the_real_loop():
+    with mxinit.watch() as watch:
+        train(deep(), rate=0.03, loss=lambda output, y: LOSS()(output.astype("float32"), y))
+    first = watch.diagnose().findings[0]
+    assert (first.kind, first.severity) == ("vanishing_signal", "error")
+    assert first.remedy["init"] == "suggest" and "got to a loss of" in first.message
+    net, batches = deep(), list(zip(X.reshape(32, 32, 12), Y.reshape(32, 32)))
+    net.initialize(mxinit.suggest(net, batches=batches, loss=LOSS()), force_reinit=True)
+    assert np.mean(train(net, rate=0.03 * first.remedy["rate_factor"])[-20:]) < 0.7
+
+
+def test_a_run_that_learns_slowly_gets_a_warning_with_a_remedy():
+    with mxinit.watch() as watch:
+        train(network(), rate=0.004, steps=200)
+    result = watch.diagnose()
+    assert result.ok and result.findings[0].kind in ("rate_too_low", "slow_learning")
+    assert result.findings[0].remedy
+
+
+def test_a_run_with_half_of_the_possible_gain_needs_no_trial():
+    calls = []
+
+    class Counting(gluon.Block):
+        def forward(self, output, label):
+            calls.append(1)
+            return LOSS()(output, label)
+
+    with mxinit.watch() as watch:
+        train(network(), steps=600, loss=Counting())
+    assert kinds(watch) == [] and len(calls) < 2 * 600
+
+
+def test_ctrl_c_skips_the_trials(request):
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, usual))
+
+    class Interrupting(gluon.Block):
+        def forward(self, output, label):
+            if "Remedies" in {
+                type(x.frame.f_locals.get("self")).__name__ for x in inspect.stack(0)
+            }:
+                signal.raise_signal(signal.SIGINT)
+                time.sleep(0.2)
+            return LOSS()(output, label)
+
+    with mxinit.watch() as watch:
+        train(deep(), loss=Interrupting())
+    first = watch.diagnose().findings[0]
+    assert first.kind == "vanishing_signal" and not first.remedy and "untried" in first.message
+
+
+def test_a_failure_of_ours_comes_first():
+    class Full:
+        def __getattr__(self, name):
+            return lambda *args, **kwargs: 1 / 0
+
+    with mxinit.watch(every=2, writer=Full()) as watch:
+        train(network(), steps=10)
+    text = str(watch.diagnose())
+    assert text.startswith("mxinit failed") and "Nothing found" not in text
+
+
+def test_a_policy_gradient_is_not_judged_and_the_verdict_says_so():
+    net = network()
+    trainer = gluon.Trainer(net.collect_params(), "sgd")
+    with mxinit.watch() as watch:
+        for _ in range(10):
+            moves = [net(mx.nd.array(row[None])).argmax(axis=1) for row in X[:4]]
+            with autograd.record():
+                loss = LOSS()(net(mx.nd.array(X[:4])), mx.nd.concat(*moves, dim=0)) * mx.nd.array(
+                    Y[:4] - 1
+                )
+            loss.backward()
+            trainer.step(4)
+    assert kinds(watch) == [] and str(watch.diagnose()).startswith("mxinit cannot follow")
+
+
+def test_a_constant_outputs_loss_at_a_batch_size_of_one():
+    x, y = mx.nd.array([[0, 0], [0, 1], [1, 0], [1, 1]]), mx.nd.array([0, 1, 1, 0])
+    net = nn.Dense(1)
+    net.initialize()
+    trainer = gluon.Trainer(net.collect_params(), "sgd", {"learning_rate": 0.01})
+    with mxinit.watch() as watch:
+        for row in np.arange(400) % 4:
+            with autograd.record():
+                loss = gluon.loss.L2Loss()(net(x[row : row + 1]), y[row : row + 1])
+            loss.backward()
+            trainer.step(1)
+    constant = float(watch.diagnose().summary.rpartition(" ")[2].rstrip("."))
+    assert constant == pytest.approx(0.125, abs=0.005)
+
+
+def test_long_accumulation_is_counted_in_updates():
+    net = network()
+    net.collect_params().setattr("grad_req", "add")
+    trainer = gluon.Trainer(net.collect_params(), "sgd", {"learning_rate": 0.5})
+    with mxinit.watch() as watch:
+        for rows in np.arange(5 * 50 * 4).reshape(5, 50, 4):
+            for part in rows:
+                with autograd.record():
+                    loss = LOSS()(net(mx.nd.array(X[part])), mx.nd.array(Y[part]))
+                loss.backward()
+            trainer.step(200)
+            net.collect_params().zero_grad()
+    assert len(watch.losses[0]) == 5 and "piled_gradient" not in kinds(watch)
+
+
+def test_the_updates_of_a_transposed_convolution_are_measured_as_they_are():
+    x, net = mx.nd.random.randn(4, 1, 8, 8), nn.HybridSequential()
+    net.add(nn.Conv2D(16, 4, 2, 1, activation="relu"), nn.Conv2DTranspose(2, 4, 2, 1))
+    net.initialize(mx.init.Xavier())
+    trainer = gluon.Trainer(net.collect_params(), "sgd", {"learning_rate": 1e-7})
+    with mxinit.watch(every=1) as watch:
+        for _ in range(40):
+            with autograd.record():
+                loss = LOSS(axis=1)(net(x), (x > 0)[:, 0])
+            loss.backward()
+            trainer.step(4)
+    assert (
+        0 < max(p.update or 0 for t in watch.traces for p in t.params if p.role == "weight") < 1e-6
+    )
+
+
+def test_a_layer_in_a_list_is_named():
+    class Listed(gluon.Block):
+        def __init__(self):
+            super().__init__()
+            self.layers, self.head = [nn.Dense(24, "relu", prefix="listed_")], nn.Dense(4)
+
+        def forward(self, x):
+            return self.head(self.layers[0](x))
+
+    net = Listed()
+    net.initialize()
+    net.layers[0].initialize()
+    with mxinit.watch() as watch:
+        train(net)
+    first = watch.diagnose().findings[0]
+    assert first.kind == "no_gradient" and "listed_weight" in first.message
+
+
+def test_amps_loss_scale_is_not_taken_for_the_loss():
+    code = """
+import mxinit, mxnet as mx
+from mxnet.contrib import amp
+amp.init(target_precision_ops=[])
+net, x = mxinit.MLP([16], 2), mx.nd.random.randn(200, 32, 8)
+net.initialize(mxinit.Kaiming())
+trainer = mx.gluon.Trainer(net.collect_params(), "sgd", {"learning_rate": 1e-5})
+amp.init_trainer(trainer)
+with mxinit.watch() as watch:
+    for part in x:
+        with mx.autograd.record():
+            loss = mx.gluon.loss.SoftmaxCELoss()(net(part), part[:, 0] > 0)
+            with amp.scale_loss(loss, trainer) as scaled:
+                mx.autograd.backward(scaled)
+        trainer.step(32)
+print(watch.losses[1][0], watch.diagnose().findings[0].remedy["rate_factor"])
+"""
+    loss, factor = map(float, python("-c", code).split())
+    assert 0.3 < loss < 2 and 1e3 <= factor <= 1e5
+
+
+@pytest.mark.parametrize("kind", ["sparse", "cross-entropy", "smooth L1"])
+def test_a_module_with_sparse_gradients_or_a_hand_written_loss_is_healthy(kind):
+    ids, label = np.arange(2000) % 50, mx.sym.var("label")
+    targets = np.random.RandomState(0).uniform(0.1, 0.9, (50, 1))[ids]
+    table = mx.sym.var("table_weight", stype="row_sparse" if kind == "sparse" else "default")
+    settings = {"input_dim": 50, "output_dim": 8, "sparse_grad": kind == "sparse"}
+    out = mx.sym.FullyConnected(
+        mx.sym.Embedding(mx.sym.var("data"), table, **settings), num_hidden=1
+    )
+    p = mx.sym.sigmoid(out)
+    ends = {
+        "sparse": mx.sym.LinearRegressionOutput(out, label),
+        "cross-entropy": mx.sym.MakeLoss(-label * mx.sym.log(p) - (1 - label) * mx.sym.log(1 - p)),
+        "smooth L1": mx.sym.MakeLoss(mx.sym.smooth_l1(out - label, scalar=1)),
+    }
+    data = mx.io.NDArrayIter(
+        ids, targets - 0.5 * (kind == "smooth L1"), 40, True, label_name="label"
+    )
+    options = {"optimizer": "adam", "optimizer_params": {"learning_rate": 0.02}}
+    with mxinit.watch() as watch:
+        module = mx.mod.Module(ends[kind], label_names=["label"])
+        module.fit(
+            data, eval_metric="loss", num_epoch=4, initializer=mx.init.Normal(0.3), **options
+        )
+    assert kinds(watch) == []
+
+
+def test_sparse_data_and_weights_get_a_tried_remedy():
+    data, weight = (
+        mx.sym.var("data", stype="csr"),
+        mx.sym.var("w_weight", shape=(12, 4), stype="row_sparse"),
+    )
+    module = mx.mod.Module(mx.sym.SoftmaxOutput(mx.sym.sparse.dot(data, weight), name="softmax"))
+    batches = mx.io.NDArrayIter(mx.nd.array(X).tostype("csr"), Y, 32, last_batch_handle="discard")
+    with mxinit.watch() as watch:
+        module.fit(batches, num_epoch=4, optimizer_params={"learning_rate": 1e-5})
+    assert (
+        kinds(watch)[0] in ("rate_too_low", "no_learning") and watch.diagnose().findings[0].remedy
+    )
