@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -217,13 +217,24 @@ def from_json(graph: dict[str, Any], params: Collection[str]) -> list[Node]:
 
 
 def evaluate(
-    wanted: list[tuple[Node, int]], given: dict[Node, list[Any]], variables: dict[str, Any]
+    wanted: Sequence[tuple[Node, int]], given: Mapping[Node, Any], variables: Mapping[str, Any]
 ) -> list[Any]:
-    """Run part of a captured graph again: what lies between `given` and the `wanted` outputs."""
+    """Run the part of a graph that lies between the `given` outputs and the `wanted` ones.
+
+    This is the one interpreter: of a captured pass, of a symbol, and of a watched loop.
+    """
+    order = upstream((node for node, _ in wanted), given)
+    last_reader = {source: node for node in order for source in node.inputs}
+    for node, _ in wanted:
+        last_reader.pop(node, None)
     values = dict(given)
-    for node in upstream((node for node, _ in wanted), given):
+    for node in order:
         if node.operator:
-            values[node] = node.operator([values[n][p] for n, p in zip(node.inputs, node.ports)])
+            inputs = [values[source][port] for source, port in zip(node.inputs, node.ports)]
+            values[node] = node.operator(inputs)
         else:
             values[node] = [variables[node.name] if node.value is None else node.value]
+        for source in node.inputs:
+            if last_reader.get(source) is node:
+                values.pop(source, None)
     return [values[node][port] for node, port in wanted]

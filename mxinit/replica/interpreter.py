@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import operator
 from collections.abc import Callable, Collection
+from functools import cache, partial
 from typing import Any
 
 import mxnet as mx
@@ -12,7 +13,7 @@ from mxnet.ndarray import NDArray
 
 from ..arrays import arrays_in
 from ..errors import MxinitError
-from ..graph.nodes import KINDS, Operator, to_json
+from ..graph.nodes import KINDS, Node, Operator, evaluate, to_json
 from ..graph.operators import dtype_on, is_annotation, runnable, without_dropout
 from .capture import Capture
 
@@ -63,45 +64,39 @@ def _interpret(
     A loss operator such as SoftmaxOutput is skipped where its label is not among `inputs`.
     """
     graph = json.loads(to_json(symbol))
-    nodes = graph["nodes"]
-    results: dict[int, list[NDArray]] = {}
-    inferred: dict[int, tuple[int, ...]] = {}
-    last_use = {source[0]: i for i, entry in enumerate(nodes) for source in entry["inputs"]}
-    last_use.update({head[0]: len(nodes) for head in graph["heads"]})
-
-    def value(source: list[int]) -> NDArray:
-        if source[0] not in results:
-            name = nodes[source[0]]["name"]
-            found = inputs[name] if name in inputs else weight(name)
-            if found is None:
-                raise MxinitError(f"the model needs a value for its input {name!r}")
-            results[source[0]] = [found]
-        return results[source[0]][source[1]]
-
-    for position, entry in enumerate(nodes):
-        _make_dense(entry, nodes, sparse)
-        op, sources = entry["op"], entry["inputs"]
-        if op == "null":
-            continue
-        attrs = {k: v for k, v in entry.get("attrs", {}).items() if not is_annotation(k)}
-        if _lacks_label(entry, nodes, inputs):
-            results[position] = [value(sources[0])]
-            continue
-        if not sources and "shape" in attrs:
-            # A recurrent layer's first state leaves its batch size to shape inference.
-            inferred = inferred or _output_shapes(symbol, inputs)
-            attrs["shape"] = str(inferred.get(position, attrs["shape"]))
-        results[position] = capture.call(
-            op,
-            attrs,
-            [value(source) for source in sources],
-            name=entry["name"].removesuffix("_fwd"),
-            run=_control_flow(entry) if "subgraphs" in entry else None,
+    entries = graph["nodes"]
+    shapes = cache(partial(_output_shapes, symbol, inputs))
+    nodes: list[Node] = []
+    run: Operator
+    for position, entry in enumerate(entries):
+        _make_dense(entry, entries, sparse)
+        if entry["op"] == "null":
+            sources, run = [], partial(_variable, entry["name"], inputs, weight)
+        elif _lacks_label(entry, entries, inputs):
+            sources, run = entry["inputs"][:1], list
+        else:
+            attrs = {k: v for k, v in entry.get("attrs", {}).items() if not is_annotation(k)}
+            sources = entry["inputs"]
+            if not sources and "shape" in attrs:
+                # A recurrent layer's first state leaves its batch size to shape inference.
+                attrs["shape"] = str(shapes().get(position, attrs["shape"]))
+            whole = _control_flow(entry) if "subgraphs" in entry else None
+            name = entry["name"].removesuffix("_fwd")
+            run = partial(capture.call, entry["op"], attrs, name=name, run=whole)
+        ports = [source[1] for source in sources]
+        nodes.append(
+            Node("", "", {}, [nodes[source[0]] for source in sources], ports, operator=run)
         )
-        for source in sources:
-            if last_use[source[0]] == position:
-                results.pop(source[0], None)
-    return [value(head) for head in graph["heads"]]
+    return evaluate([(nodes[head[0]], head[1]) for head in graph["heads"]], {}, {})
+
+
+def _variable(
+    name: str, inputs: dict[str, NDArray], weight: Callable[[str], NDArray | None], _: Any
+) -> list[NDArray]:
+    found = inputs[name] if name in inputs else weight(name)
+    if found is None:
+        raise MxinitError(f"the model needs a value for its input {name!r}")
+    return [found]
 
 
 def trainable(

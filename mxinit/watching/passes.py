@@ -94,6 +94,7 @@ class Passes:
                 (mx.mod.Module, "update", self._module_update),
             ):
                 undo.enter_context(patched(owner, name, self._in_our_thread(wrapper)))
+            undo.callback(lambda: self._tape.close())
             install_stand_ins(self)
             undo.callback(remove_stand_ins, self)
             undo.enter_context(listening(self))
@@ -191,6 +192,7 @@ class Passes:
         seen.draws_from_its_output = tape.draws_from_an_output
         if was_taping and not seen.draws_from_its_output:
             seen.sample = tape.sample(heads, seen.is_loss)
+        tape.close()
         self._report(seen)
 
     def _trainer_update(

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
 import json
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import mxnet as mx
 import numpy as np
@@ -17,147 +15,155 @@ from mxnet.ndarray import NDArray
 
 from ..arrays import arrays_in, classic, in_this_mode, map_arrays
 from ..diagnosis.sample import Sample
-from ..graph.nodes import KINDS, Node, to_json
+from ..graph.nodes import KINDS, Node, Operator, evaluate, to_json, upstream
 from ..graph.operators import dtype_on
 from ..model.gluon import blocks_in
 from ..replica.capture import view_again
 from ..replica.interception import VIEWS, listening
 from ..replica.redirect import op_name
 
-_slots = itertools.count()
-_FEW_ENTRIES = 16
-
-
-@dataclass(eq=False)
-class _Entry:
-    """An operator, a view, or the call of a block that no other block has called."""
-
-    name: str
-    run: Callable[[list[Any]], list[Any]]
-    inputs: list[int]
-    outputs: list[int]
-    block: gluon.Block | None = None
-    arguments: Any = None  # of a block, with placeholders for the arrays
-    is_activation: bool = False  # or a softmax
+Output = tuple[Node, int]  # of a node, by its port
 
 
 class Tape:
-    """Arrays are known by slots. Those that come from outside the pass are copied."""
+    """A graph of the operators, the views, and the calls of blocks that no other block has called.
+
+    Only an array's handle holds its node, so the tape forgets what MXNet's own graph forgets.
+    Arrays that come from outside the pass are copied.
+    """
 
     def __init__(self) -> None:
-        self._entries: list[_Entry] = []
-        self._first = next(_slots)
-        self._outside: dict[int, Any] = {}
-        self._weights: dict[int, NDArray] = {}  # that an operator reads, as a penalty does
-        self._alive: WeakValueDictionary[int, Any] = WeakValueDictionary()  # the handles
-        self._next_pruning = _FEW_ENTRIES
         #: Whether the loop has drawn a choice from the net's probabilities.
         self.draws_from_an_output = False
+        self._handles: WeakValueDictionary[int, Any] = WeakValueDictionary()  # that have a node
+        # For the node of a block: that block, and its arguments with placeholders for the arrays.
+        self._blocks: WeakKeyDictionary[Node, tuple[gluon.Block, Any]] = WeakKeyDictionary()
+        self._port_counts: WeakKeyDictionary[Node, int] = WeakKeyDictionary()
 
-    def _slot(self, array: Any, may_be_weight: bool = True) -> int:
-        slot = getattr(getattr(array, "handle", None), "slot", -1)
-        if slot < self._first:
-            slot = next(_slots)
-            with listening(None), mx.autograd.pause():
-                if may_be_weight and array.grad is not None:
-                    self._weights[slot] = array
-                else:
-                    self._outside[slot] = array.copy()
-        return slot
+    def close(self) -> None:
+        """Let go of the graph, though the user keeps some of its arrays."""
+        for handle in list(self._handles.values()):
+            del handle.taped
+        self._handles.clear()
+
+    def _source(self, array: Any, may_be_weight: bool = True) -> Output:
+        if hasattr(getattr(array, "handle", None), "taped"):
+            return array.handle.taped
+        with listening(None), mx.autograd.pause():
+            is_weight = may_be_weight and array.grad is not None  # as a penalty reads one
+            return Node(
+                "null", "", is_param=is_weight, value=array if is_weight else array.copy()
+            ), 0
 
     def _add(
-        self, name: str, run: Any, inputs: list[int], handles: Iterable[Any], *block: Any
-    ) -> None:
-        outputs = []
-        for handle in handles:
-            handle.slot = next(_slots)
-            outputs.append(handle.slot)
-            self._alive[handle.slot] = handle
-        self._entries.append(_Entry(name, run, inputs, outputs, *block))
-
-    def _prune(self) -> None:
-        """Forget what leads to no array that still exists, as MXNet does with its own graph."""
-        if len(self._entries) < self._next_pruning:
-            return
-        self._entries = _leading_to(list(self._alive), self._entries)
-        read = {slot for entry in self._entries for slot in entry.inputs}
-        self._outside = {slot: x for slot, x in self._outside.items() if slot in read}
-        self._weights = {slot: x for slot, x in self._weights.items() if slot in read}
-        self._next_pruning = 2 * len(self._entries) + _FEW_ENTRIES
+        self, op: str, attrs: dict[str, str], run: Operator, sources: list[Output], handles: Any
+    ) -> Node:
+        node = Node(op, "", attrs, [node for node, _ in sources], [port for _, port in sources])
+        node.operator = lambda inputs: list(map(in_this_mode, run(inputs)))
+        for port, handle in enumerate(handles):
+            handle.taped = node, port
+            self._handles[id(handle)] = handle
+        self._port_counts[node] = len(handles)
+        return node
 
     def operator(self, run: Callable[..., Any], *args: Any) -> Any:
         """Run an operator, and write it down. One that reads only data just makes more of that."""
-        op, inputs, keys, values, out, is_np, _ = args
-        self._prune()
-        slots = [self._slot(x) for x in inputs] if self._depends(inputs) else None
+        op, inputs, keys, values, _, is_np, _ = args
+        depends = any(hasattr(x.handle, "taped") or x.grad is not None for x in inputs)
+        sources = [self._source(array) for array in inputs] if depends else []
         result = run(*args)
-        if slots and arrays_in(result):
-            self.draws_from_an_output |= op_name(op).endswith("multinomial")
+        outputs = arrays_in(result)
+        if sources and outputs:
+            name = op_name(op)
+            self.draws_from_an_output |= name.endswith("multinomial")
             again = partial(_operator_again, op, list(keys), list(values), is_np)
-            if op_name(op) == "_copyto":  # as `astype` does it, into an array of the new type
-                again = partial(_cast_again, arrays_in(result)[0].dtype)
-            self._add(op_name(op), again, slots, (x.handle for x in arrays_in(result)))
-            node = Node(op_name(op), "", dict(zip(keys, map(str, values))), [Node("null", "")])
-            self._entries[-1].is_activation = node.kind in ("activation", "softmax")
+            if name == "_copyto":  # as `astype` does it, into an array of the new type
+                again = partial(_cast_again, outputs[0].dtype)
+            attrs = dict(zip(keys, map(str, values)))
+            self._add(name, attrs, again, sources, [array.handle for array in outputs])
         return result
-
-    def _depends(self, inputs: Sequence[NDArray]) -> bool:
-        return any(
-            getattr(x.handle, "slot", -1) >= self._first or x.grad is not None for x in inputs
-        )
 
     def view(self, make: Callable[..., Any], *args: Any) -> Any:
         """Make a view, and write it down. What is detached counts as data."""
-        status, slot = make(*args), getattr(args[0], "slot", -1)
-        if slot >= self._first and VIEWS[make.__name__] != "BlockGrad":
-            self._add(make.__name__, partial(view_again, make, args[1:-1]), [slot], [args[-1]._obj])
+        status = make(*args)
+        if hasattr(args[0], "taped") and VIEWS[make.__name__] != "BlockGrad":
+            again = partial(view_again, make, args[1:-1])
+            self._add(make.__name__, {}, again, [args[0].taped], [args[-1]._obj])
         return status
 
     def block(self, block: gluon.Block, args: tuple[Any, ...], call: Callable[[], Any]) -> Any:
         """Call a block, and write it down."""
-        self._prune()
-        slots, form = [self._slot(x, False) for x in arrays_in(args)], _placeholders(args)
+        sources = [self._source(array, may_be_weight=False) for array in arrays_in(args)]
+        form = _placeholders(args)
         result = call()
-        again = lambda inputs: arrays_in(block(*_filled(form, inputs)))  # noqa: E731
-        self._add(
-            type(block).__name__, again, slots, (x.handle for x in arrays_in(result)), block, form
-        )
+
+        def again(inputs: list[Any]) -> list[Any]:
+            return arrays_in(block(*_filled(form, inputs)))
+
+        handles = [array.handle for array in arrays_in(result) if isinstance(array, NDArray)]
+        node = self._add(f"block {type(block).__name__}", {}, again, sources, handles)
+        self._blocks[node] = block, form
         return result
 
     def sample(self, heads: list[NDArray], is_loss: bool) -> Sample | None:
         """The way to `heads`: up to the last layers as a model, and from there as its loss."""
-        ends = [self._slot(head) for head in heads]
-        needed = _leading_to(ends, self._entries)
-        layers = [e for e in needed if e.block is not None and has_parameters(e.block)]
-        if not layers:
+        ends = [self._source(head) for head in heads]
+        calls = _calls(upstream(node for node, _ in ends))
+        blocks = {node: self._blocks[node][0] for node in calls if node in self._blocks}
+        body = self._body(calls, blocks)
+        if not body:
             return None
-        # An activation between the layers and a Loss block is the model's last.
-        fed = [e.inputs[0] for e in needed if isinstance(e.block, gluon.loss.Loss)]
-        last = [entry for entry in _leading_to(fed, needed) if entry.is_activation]
-        body = _leading_to([slot for entry in layers + last for slot in entry.outputs], needed)
-        rest = [entry for entry in needed if entry not in set(body)]
-        data, labels = (self._outside_of(part) for part in (body, rest))
-        if len(body) == 1 and not any(slot in self._weights for slot in body[0].inputs):
-            model, made = body[0].block, body[0].outputs
-            inputs = _filled(body[0].arguments, [self._outside[slot] for slot in body[0].inputs])
+        in_body = set(body)
+        rest = [node for node in calls if node not in in_body]
+        data, labels = _outside_of(body), _outside_of(rest)
+        if len(body) == 1 and data == body[0].inputs:
+            model, form = self._blocks[body[0]]
+            made = [(body[0], port) for port in range(self._port_counts[body[0]])]
+            inputs = _filled(form, [node.value for node in data])
         else:
-            read = {*ends, *(slot for entry in rest for slot in entry.inputs)}
-            made = [slot for entry in body for slot in entry.outputs if slot in read]
-            model = _Replay(body, partial(_replay, body, self._weights, data, made))
-            inputs = [self._outside[slot] for slot in data]
-        finish = partial(_replay, rest, self._weights, made + labels, ends)
+            read = [*ends, *(output for node in rest for output in zip(node.inputs, node.ports))]
+            made = list(dict.fromkeys(output for output in read if output[0] in in_body))
+            children = (blocks[node] for node in body if node in blocks)
+            model = _Replay(children, partial(_run, [(node, 0) for node in data], made))
+            inputs = [node.value for node in data]
+        finish = partial(_run, [*made, *((node, 0) for node in labels)], ends)
         loss = (lambda *given: finish(*arrays_in(given))) if is_loss else None
-        label = [self._outside[slot] for slot in labels] or None
-        structure = tuple(entry.name for entry in needed)
-        blocks = [entry.block for entry in needed if entry.block is not None]
-        is_stock = all(_is_stock(inner) for block in blocks for inner in blocks_in(block))
-        runs_user_code = "Custom" in structure or not is_stock
+        structure = tuple(node.op for node in calls)
+        is_stock = all(_is_stock(inner) for block in blocks.values() for inner in blocks_in(block))
         return Sample(
-            model, inputs, label, loss, structure=structure, runs_user_code=runs_user_code
+            model,
+            inputs,
+            [node.value for node in labels] or None,
+            loss,
+            structure=structure,
+            runs_user_code="Custom" in structure or not is_stock,
         )
 
-    def _outside_of(self, entries: list[_Entry]) -> list[int]:
-        return [slot for entry in entries for slot in entry.inputs if slot in self._outside]
+    def _body(self, calls: list[Node], blocks: dict[Node, gluon.Block]) -> list[Node]:
+        """The calls that make up the model. An activation before a Loss block is its last."""
+        layers = [node for node, block in blocks.items() if has_parameters(block)]
+        losses = (node for node, block in blocks.items() if isinstance(block, gluon.loss.Loss))
+        before_a_loss = upstream(node.inputs[0] for node in losses)
+        activations = [node for node in before_a_loss if node.kind in ("activation", "softmax")]
+        needed = set(upstream([*layers, *activations])) if layers else set()
+        return [node for node in calls if node in needed]
+
+
+def _calls(nodes: list[Node]) -> list[Node]:
+    return [node for node in nodes if node.operator]
+
+
+def _outside_of(calls: list[Node]) -> list[Node]:
+    """The arrays that they read from outside the pass, other than weights."""
+    sources = (source for node in calls for source in node.inputs)
+    return [source for source in sources if not source.operator and not source.is_param]
+
+
+def _run(given: Sequence[Output], wanted: Sequence[Output], *arrays: Any) -> list[Any]:
+    values: dict[Node, dict[int, Any]] = {}
+    for (node, port), array in zip(given, arrays):
+        values.setdefault(node, {})[port] = array
+    return evaluate(wanted, values, {})
 
 
 class _Replay(gluon.Block):
@@ -165,10 +171,10 @@ class _Replay(gluon.Block):
 
     is_replay = True
 
-    def __init__(self, entries: list[_Entry], run: Callable[..., Any]) -> None:
+    def __init__(self, blocks: Iterable[gluon.Block], run: Callable[..., Any]) -> None:
         super().__init__(prefix="")
         self._run = lambda *inputs: run(*inputs)  # a copy of this block shares a function
-        for block in dict.fromkeys(entry.block for entry in entries if entry.block is not None):
+        for block in dict.fromkeys(blocks):
             self.register_child(block, block.name if block.name not in self._children else None)
 
     def forward(self, *inputs: Any) -> Any:
@@ -203,29 +209,6 @@ def hides_its_loss(head: NDArray, block: gluon.Block | None) -> bool:
         if "CachedOp" not in op:
             return op == "Custom" or (KINDS.get(op) == "loss" and "Output" in op)
     return False
-
-
-def _leading_to(slots: list[int], entries: list[_Entry]) -> list[_Entry]:
-    wanted, found = set(slots), []
-    for entry in reversed(entries):
-        if not wanted.isdisjoint(entry.outputs):
-            wanted.update(entry.inputs)
-            found.append(entry)
-    return found[::-1]
-
-
-def _replay(
-    entries: list[_Entry],
-    weights: dict[int, Any],
-    given: list[int],
-    wanted: list[int],
-    *arrays: Any,
-) -> list[Any]:
-    values = {**weights, **dict(zip(given, arrays))}
-    for entry in entries:
-        outputs = entry.run([values[slot] for slot in entry.inputs])
-        values.update(zip(entry.outputs, map(in_this_mode, outputs)))
-    return [values[slot] for slot in wanted]
 
 
 def _operator_again(
