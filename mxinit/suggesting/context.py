@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from typing import Any
 
 import mxnet as mx
-import numpy as np
 from mxnet.ndarray import NDArray
 
-from ..arrays import as_numpy, standard_deviation
-from ..graph.nodes import Node, Operator
+from ..arrays import standard_deviation
 from ..initializers.base import Initializer
 from ..initializers.config import as_initializer
 from ..model import GluonModel
@@ -30,9 +27,7 @@ class InitContext:
     def __init__(self, replica: Replica, batch: Batch, loss: Loss | None, keep: Any) -> None:
         batch.require_finite()
         self.replica, self.batch, self.loss = replica, batch, loss
-        #: Of each embedding, by the batch.
-        self.rows_read: dict[str, set[float]] = defaultdict(set)
-        self.graph = replica.run(batch, self._note_rows, own_loss=loss is None).graph
+        self.graph = replica.run(batch, own_loss=loss is None).graph
         self.params = described(replica, batch)
         self.is_own_loss = loss is None and returns_its_loss(self.graph)
         self.kept = kept_parameters(replica, batch, self.params, keep)
@@ -65,8 +60,3 @@ class InitContext:
         init = pending and is_draw(pending) and as_initializer(pending)
         is_formula = isinstance(init, Initializer) and init.random and not isinstance(init, RuleSet)
         return init.std(self.params[name]) if init and is_formula else None
-
-    def _note_rows(self, node: Node, inputs: list[NDArray], run: Operator) -> list[NDArray]:
-        if node.kind == "embedding" and node.weight:
-            self.rows_read[node.weight].update(np.unique(as_numpy(inputs[0])).tolist())
-        return run(inputs)

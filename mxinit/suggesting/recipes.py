@@ -26,8 +26,8 @@ from .scales import OUTPUT_SHARE
 _NORMALIZED_GAIN = 0.5  # before a norm layer the scale sets only how fast a weight turns
 _NEGLIGIBLE = 0.1  # a residual branch that is to be smaller than this starts at zero
 _SMALL, _EXPONENTIAL = 0.1, 1000  # a gain; what a function reaches on the grid if it grows so fast
-_FEW_ROWS = 1 / 3  # of an embedding: if a batch reads less, most rows get few updates
-_LEAST_SIGMA, _MOST_SIGMA = 0.02, 0.1  # of such an embedding
+_MOST_FREQUENT_ROWS = 256  # an alphabet's rows are all updated often, and a vocabulary's are not
+_LEAST_SIGMA, _MOST_SIGMA = 0.02, 0.1  # of an embedding with more rows
 _LARGEST_HIDDEN_BIAS = 2  # beyond it, the activation that follows hardly sees the signal
 
 
@@ -149,8 +149,7 @@ def _bound_sigma(builder: SchemeBuilder, layer: Node) -> float | None:
 
 
 def _has_rare_rows(builder: SchemeBuilder, name: str) -> bool:
-    """Whether a batch reads only a few of an embedding's rows."""
-    return len(builder.context.rows_read[name]) < _FEW_ROWS * builder.params[name].sizes[0]
+    return builder.params[name].sizes[0] > _MOST_FREQUENT_ROWS
 
 
 def _mark_small_after(builder: SchemeBuilder, layer: Node) -> None:
