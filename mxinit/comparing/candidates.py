@@ -21,7 +21,7 @@ from ..schemes.scheme import Scheme
 from ..suggesting.choices import Choice, rules_for, scaled
 from ..suggesting.context import InitContext
 from ..suggesting.keeping import keep_rules, keeps_everything
-from ..suggesting.rescaling import Reached, rescale, scale_of, unit_variance
+from ..suggesting.rescaling import Reached, scale_of, unit_variance
 from ..suggesting.suggestion import suggestion
 
 SUGGESTED, AS_IT_IS = "suggest", "as it is"
@@ -107,5 +107,5 @@ def _lsuv(context: InitContext, rules: list[Rule], seed: int) -> Scheme:
         )
 
     context.replica.restart(context.values(scheme({}), seed))
-    done = rescale(context.replica, context.batch, decide, context.loss is None)
+    done = context.rescale(decide)
     return scheme({name: layer.factors.get(name, 1) for name, layer in done.items()})

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import mxnet as mx
 from mxnet.ndarray import NDArray
 
 from ..arrays import standard_deviation
+from ..graph.nodes import Node
 from ..initializers.base import Initializer
 from ..initializers.config import as_initializer
 from ..model import GluonModel
@@ -19,6 +21,7 @@ from ..schemes.resolver import Resolver
 from ..schemes.rule import RuleSet
 from ..training.objective import Loss, returns_its_loss
 from .keeping import kept_parameters
+from .rescaling import Reached, Rescaled, input_sizes, rescale
 
 
 class InitContext:
@@ -60,3 +63,11 @@ class InitContext:
         init = pending and is_draw(pending) and as_initializer(pending)
         is_formula = isinstance(init, Initializer) and init.random and not isinstance(init, RuleSet)
         return init.std(self.params[name]) if init and is_formula else None
+
+    def rescale(self, decide: Callable[[Reached], dict[str, float]]) -> dict[str, Rescaled]:
+        """Go through the layers in call order, and multiply weights by what `decide` gives."""
+        return rescale(self.replica, self.batch, decide, self.loss is None)
+
+    def input_sizes(self) -> dict[Node, float]:
+        """The RMS of what each call of a layer reads."""
+        return input_sizes(self.replica, self.batch, self.loss is None)

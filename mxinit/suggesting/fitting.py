@@ -5,15 +5,13 @@ from __future__ import annotations
 import math
 
 import numpy as np
-from mxnet.ndarray import NDArray
 
 from ..arrays import root_mean_square
-from ..graph.nodes import WEIGHTED, Node, Operator
+from ..graph.nodes import WEIGHTED, Node
 from ..replica.batch import Batch
 from ..sampling import subkey
 from .builder import ZERO, SchemeBuilder
 from .heads import fit_head
-from .rescaling import size_read
 from .scales import last_layers, restart
 from .walking import Walk
 from .whitening import whiten
@@ -38,7 +36,7 @@ def fit_to_batches(builder: SchemeBuilder, batches: list[Batch], seed: int) -> N
         return
     builder.seed = seed
     restart(builder)
-    usual_inputs = _sizes_read(builder)
+    usual_inputs = builder.context.input_sizes()
     for table in builder.tables:
         _waves(builder, table)
     walk, heads = Walk(builder.context.replica, batches), last_layers(builder)
@@ -52,19 +50,6 @@ def fit_to_batches(builder: SchemeBuilder, batches: list[Batch], seed: int) -> N
             fit_head(builder, walk, layer, key)
     if not builder.stored:
         builder.seed, builder.notes["fit"] = None, "No fit to the data held on other samples."
-
-
-def _sizes_read(builder: SchemeBuilder) -> dict[Node, float]:
-    """The RMS of each layer's input, under the replica's present weights."""
-    context, sizes = builder.context, {}
-
-    def measure(node: Node, inputs: list[NDArray], run: Operator) -> list[NDArray]:
-        if node.weight:
-            sizes[node] = size_read(node, inputs)
-        return run(inputs)
-
-    context.replica.run(context.batch, measure, context.loss is None)
-    return sizes
 
 
 def _waves(builder: SchemeBuilder, table: str) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..arrays import standard_deviation
 from .builder import SchemeBuilder
-from .rescaling import Reached, rescale
+from .rescaling import Reached
 from .scales import restart
 
 _MOST_FACTOR = 4  # between the user's scale and the formula's, in one layer
@@ -38,7 +38,7 @@ def _factors(builder: SchemeBuilder) -> dict[str, float]:
 
 def _read_by_heads(builder: SchemeBuilder, factors: dict[str, float]) -> dict[str, float]:
     """The RMS of each last layer's input, once the replica's weights have these factors."""
-    context, sizes = builder.context, {}
+    sizes = {}
 
     def decide(reached: Reached) -> dict[str, float]:
         name = reached.node.weight or ""
@@ -46,5 +46,5 @@ def _read_by_heads(builder: SchemeBuilder, factors: dict[str, float]) -> dict[st
             sizes[name] = reached.size
         return {name: factors[name]} if name in factors else {}
 
-    rescale(context.replica, context.batch, decide, context.loss is None)
+    builder.context.rescale(decide)
     return sizes

@@ -52,7 +52,7 @@ def rescale(
             done[name].is_shared = True
         elif name:
             before = as_numpy(outputs[0]).astype(np.float64)
-            factors = decide(Reached(node, inputs, before, run, size_read(node, inputs)))
+            factors = decide(Reached(node, inputs, before, run, _size_read(node, inputs)))
             if name in factors and node.product:
                 factors.update(dict.fromkeys(node.product.parts, factors[name]))
             if factors:
@@ -68,6 +68,19 @@ def rescale(
     return done
 
 
+def input_sizes(replica: Replica, batch: Batch, own_loss: bool) -> dict[Node, float]:
+    """The RMS of what each call of a layer reads, under the replica's present weights."""
+    sizes = {}
+
+    def measure(node: Node, inputs: list[NDArray], run: Operator) -> list[NDArray]:
+        if node.weight:
+            sizes[node] = _size_read(node, inputs)
+        return run(inputs)
+
+    replica.run(batch, measure, own_loss)
+    return sizes
+
+
 def _with_present_weights(node: Node, inputs: list[NDArray], replica: Replica) -> list[NDArray]:
     """An input may have been computed from a weight, by a cast or a mask."""
     return [
@@ -76,7 +89,7 @@ def _with_present_weights(node: Node, inputs: list[NDArray], replica: Replica) -
     ]
 
 
-def size_read(node: Node, inputs: list[NDArray]) -> float:
+def _size_read(node: Node, inputs: list[NDArray]) -> float:
     """The RMS of the data among a layer's inputs."""
     return root_mean_square(inputs[node.product.data if node.product else 0])
 

@@ -9,11 +9,10 @@ from glob import escape
 from typing import Any
 
 import numpy as np
-from mxnet.ndarray import NDArray
 
 from ..arrays import as_numpy, root_mean_square
 from ..errors import MxinitError
-from ..graph.nodes import Node, Operator
+from ..graph.nodes import Node
 from ..initializers.base import arguments_of
 from ..initializers.constant import Constant
 from ..initializers.gains import gain_value
@@ -27,7 +26,7 @@ from ..training.loss_probe import LossProbe
 from ..training.objective import backward, gradient_of, has_loss_layers
 from .builder import SEE_THROUGH, ZERO, SchemeBuilder
 from .choices import rounded
-from .rescaling import Reached, rescale, scale_of, size_read
+from .rescaling import Reached, scale_of
 
 _TOLERATED_DRIFT = 4  # in a layer's RMS, before it gets a gain of its own
 _MOST_CORRECTION = 100  # a signal that is further off than this was lost, not scaled
@@ -56,60 +55,71 @@ def wake_zeros(builder: SchemeBuilder) -> None:
 
 def standardize_features(builder: SchemeBuilder) -> None:
     """Centre and scale a first dense layer's input, if its features have units of their own."""
-    context, later = builder.context, builder.graph.behind_a_layer
 
-    def visit(node: Node, inputs: list[NDArray], run: Operator) -> list[NDArray]:
-        name = node.weight or ""
-        is_ours = name in builder.choices and name not in builder.settled and not node.product
-        if is_ours and node.kind == "dense" and node not in later and len(builder.calls[name]) == 1:
-            features = Features(inputs[0], builder.params[name].block_shape()[2])
-            if not features.are_alike or features.are_off_centre:
-                bias = None if node.bias in builder.settled else node.bias
-                mean, scale = features.standardization(centred=bool(bias))
-                why = "each feature is scaled, as if the data were standardized"
-                builder.choose(name, Standardized(builder.choices[name].init, mean, scale), why)
-                if bias:
-                    builder.choose(bias, Standardized(ZERO, mean), "it centres each feature")
-        return run(inputs)
+    def decide(reached: Reached) -> dict[str, float]:
+        if _is_first_dense_layer(builder, reached.node):
+            _standardize(builder, reached)
+        return {}
 
-    context.replica.run(context.batch, visit, context.loss is None)
+    if any(_is_first_dense_layer(builder, node) for node in builder.graph.flow):
+        builder.context.rescale(decide)
+
+
+def _is_first_dense_layer(builder: SchemeBuilder, node: Node) -> bool:
+    name = node.weight or ""
+    is_ours = name in builder.choices and name not in builder.settled and not node.product
+    is_first = node not in builder.graph.behind_a_layer
+    return is_ours and is_first and node.kind == "dense" and len(builder.calls[name]) == 1
+
+
+def _standardize(builder: SchemeBuilder, reached: Reached) -> None:
+    node = reached.node
+    weight = builder.param(node)
+    features = Features(reached.inputs[0], weight.block_shape()[2])
+    if features.are_alike and not features.are_off_centre:
+        return
+    bias = None if node.bias in builder.settled else node.bias
+    mean, scale = features.standardization(centred=bool(bias))
+    init = Standardized(builder.choices[weight.name].init, mean, scale)
+    builder.choose(weight.name, init, "each feature is scaled, as if the data were standardized")
+    if bias:
+        builder.choose(bias, Standardized(ZERO, mean), "it centres each feature")
 
 
 def scale_to_data(builder: SchemeBuilder) -> None:
     """Scale each first layer to the data, and any other whose output is far from what was meant."""
-    context, later = builder.context, builder.graph.behind_a_layer
+    restart(builder)
+    sizes_by_weight = defaultdict(list)
+    uses = Counter(node.weight for node in builder.graph.flow if node.weight)
+    if max(uses.values(), default=0) > 1:
+        for node, size in builder.context.input_sizes().items():
+            sizes_by_weight[node.weight].append(size)
 
     def decide(reached: Reached) -> dict[str, float]:
-        node, name = reached.node, scale_of(reached.node)
-        sizes = read[node.weight]
-        if len(sizes) > 1 and sizes[0]:  # as if this first use read as much as all uses do
-            factor = math.sqrt(np.mean(np.square(sizes))) / sizes[0]
-            reached = replace(reached, size=reached.size * factor, output=reached.output * factor)
-        elif len(sizes) > 1:
-            reached = replace(
-                reached, size=math.sqrt(np.mean(np.square(sizes))), output=np.array(math.inf)
-            )
-        if node.is_recurrent and node not in later and not node.reads_state:
+        reached = _as_all_uses(reached, sizes_by_weight[reached.node.weight])
+        node = reached.node
+        name = scale_of(node) or ""
+        is_first = node not in builder.graph.behind_a_layer
+        if node.is_recurrent and is_first and not node.reads_state:
             return _first_recurrent(builder, reached)
         if name not in builder.choices or name in builder.settled or node.kind == "embedding":
             return {}
-        if name in builder.small and node in later:
-            return {}
-        return (_later_layer if node in later else _first_layer)(builder, reached, name)
+        if is_first:
+            return _first_layer(builder, reached, name)
+        return {} if name in builder.small else _later_layer(builder, reached, name)
 
-    def measure(node: Node, inputs: list[NDArray], run: Operator) -> list[NDArray]:
-        if node.weight:
-            read[node.weight].append(size_read(node, inputs))
-        return run(inputs)
+    builder.context.rescale(decide)
 
-    read: dict[str | None, list[float]] = defaultdict(list)
-    restart(builder)
-    if (
-        max(Counter(node.weight for node in builder.graph.flow if node.weight).values(), default=0)
-        > 1
-    ):
-        context.replica.run(context.batch, measure, context.loss is None)
-    rescale(context.replica, context.batch, decide, context.loss is None)
+
+def _as_all_uses(reached: Reached, sizes: list[float]) -> Reached:
+    """The first use of a shared weight, as if it read as much as its uses do on average."""
+    if len(sizes) < 2:
+        return reached
+    size = math.sqrt(np.mean(np.square(sizes)))
+    if not sizes[0]:
+        return replace(reached, size=size, output=np.array(math.inf))
+    factor = size / sizes[0]
+    return replace(reached, size=reached.size * factor, output=reached.output * factor)
 
 
 def _first_recurrent(builder: SchemeBuilder, reached: Reached) -> dict[str, float]:
