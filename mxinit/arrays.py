@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import os
 import threading
 from collections.abc import Callable
@@ -119,6 +120,15 @@ def copies_of(arrays: list[NDArray], ctx: mx.Context) -> list[NDArray]:
     for copy, (shape, dtype, _) in zip(copies, forms):
         copy.handle.form = shape, dtype, ctx
     return copies
+
+
+def evenly_spaced(table: np.ndarray, most: int) -> np.ndarray:
+    """A view of at most `most` values along the last axis, from all over it."""
+    size = table.shape[-1]
+    step = max(math.ceil(size / most), 1)
+    while size and math.gcd(step, size) > 1:  # or some channels or positions would never be seen
+        step += 1
+    return table[..., ::step]
 
 
 def count_values(array: NDArray) -> int:

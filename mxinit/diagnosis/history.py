@@ -9,7 +9,7 @@ from typing import Any
 import mxnet as mx
 import numpy as np
 
-from ..arrays import root_mean_square
+from ..arrays import evenly_spaced, root_mean_square
 from ..errors import MxinitError
 from ..model import open_model
 from ..recording.board import write_trace, write_updates
@@ -17,6 +17,7 @@ from ..recording.trace import Trace
 from ..training.trials import window
 
 _MOST_POINTS = 1000
+_MEASURED_VALUES = 1 << 14  # of a parameter
 
 
 class History:
@@ -93,7 +94,7 @@ class UpdateMeter:
         mx.nd.waitall()  # a running MKLDNN deconvolution has its weight transposed in place
         arrays = ((name, x.asnumpy().reshape(-1)) for name, x in self._model.held().items())
         return {
-            name: x[:: len(x) // (1 << 14) * 2 + 1].copy()
+            name: evenly_spaced(x, _MEASURED_VALUES).copy()
             for name, x in arrays
             if x.dtype.kind == "f"
         }

@@ -14,6 +14,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from ..arrays import evenly_spaced
 from ..threads import in_parallel
 
 Key = TypeVar("Key")
@@ -53,11 +54,7 @@ def stacks(
 
 def sample(stack: np.ndarray) -> np.ndarray:
     """A row for each layer: all its values, or HISTOGRAM_VALUES evenly spaced ones."""
-    size = stack[0].size
-    step = -(-size // HISTOGRAM_VALUES)
-    while math.gcd(step, size) > 1:  # or some positions would never be seen
-        step += 1
-    return np.ascontiguousarray(stack.reshape(len(stack), -1)[:, ::step])
+    return np.ascontiguousarray(evenly_spaced(stack.reshape(len(stack), -1), HISTOGRAM_VALUES))
 
 
 def histograms(rows: np.ndarray, bins: int, limits: tuple[float, float] | None) -> list[Histogram]:

@@ -127,7 +127,7 @@ class Task:
             batches = [self._training[step % len(self._training)] for step in steps]
             curves = [trial.latest()]
         places, constant = of_one_shape(batches), self._constant
-        places = places[:: -(-len(places) // _MOST_JUDGED)]
+        places = places[:: math.ceil(len(places) / _MOST_JUDGED)]
         with self.replica.using(trial.state.weights):
             baseline = constant.baseline(
                 self.replica, [batches[place] for place in places], self.loss

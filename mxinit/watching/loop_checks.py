@@ -9,12 +9,15 @@ import numpy as np
 from mxnet import gluon
 from mxnet.ndarray import NDArray
 
+from ..arrays import evenly_spaced
 from ..diagnosis import thresholds as limit
 from ..diagnosis.findings import ERROR, WARNING, Finding
 from ..diagnosis.sample import Sample
 from ..model import GluonModel, open_model
 
-_MOST_BATCHES, _MOST_FEATURES = 64, 256
+_MOST_BATCHES = 64
+_MOST_FEATURES = 256
+_MOST_VALUES = 1 << 14
 
 
 class LoopChecks:
@@ -40,7 +43,7 @@ class LoopChecks:
         for values in arrays:
             table = np.moveaxis(np.atleast_1d(values), int(is_time_major and values.ndim > 1), 0)
             table = table.reshape(len(table), -1)
-            table = table[:, :: table.shape[1] // _MOST_FEATURES * 2 + 1].astype(float)
+            table = evenly_spaced(table, _MOST_FEATURES).astype(float)
             moments.append((table.mean(axis=0), table.var(axis=0), len(table)))
         self._batches.append(moments)
         self._trained_on += map(_scale, arrays[:1])
@@ -150,5 +153,5 @@ def _is_dense(array: Any) -> bool:
 
 
 def _scale(values: np.ndarray) -> tuple[tuple[int, ...], float, float]:
-    some = values.reshape(-1)[:: values.size // (1 << 14) * 2 + 1].astype(float)
+    some = evenly_spaced(values.reshape(-1), _MOST_VALUES).astype(float)
     return values.shape, float(some.mean()), float(some.std())
