@@ -66,13 +66,13 @@ class Gathering:
         if not first or not first.snapshot:
             raise MxinitError("it trains no block and no Module")
         samples = self._samples or [first]
-        if any(sample.structure != first.structure for sample in samples):
-            samples = [first]  # a fit to one of several buckets does not hold on the others
         items = [(tuple(sample.data), sample.label) for sample in samples]
         # The draws that the script has made say which seed it has.
         weights = first.snapshot.values().values()
         seed = zlib.crc32(b"".join(x.asnumpy().reshape(-1)[:8].tobytes() for x in weights))
-        scheme = suggest_for(first.snapshot, items, first.loss, None, seed)
+        scheme = suggest_for(
+            first.snapshot, items, first.loss, None, seed, lead=(tuple(first.data), first.label)
+        )
         if self._is_alone:
             return scheme
         return _by_name(scheme, describe(first.snapshot, first.data))

@@ -71,11 +71,18 @@ def suggest(
 
 
 @in_worker
-def suggest_for(model: Model, items: list[Item], loss: Loss | None, keep: Any, seed: int) -> Scheme:
-    """`suggest`, for batches that have been read."""
+def suggest_for(
+    model: Model,
+    items: list[Item],
+    loss: Loss | None,
+    keep: Any,
+    seed: int,
+    lead: Item | None = None,
+) -> Scheme:
+    """`suggest`, for batches that have been read. The model runs on `lead`, or on the usual shape."""
     with Replica(model, improvise=True) as replica:
         batches = [replica.batch(*items.pop(0)) for _ in range(len(items))]
-        first = batches[of_one_shape(batches)[0]]
+        first = replica.batch(*lead) if lead else batches[of_one_shape(batches)[0]]
         return suggestion(InitContext(replica, first, loss, keep), batches, seed)
 
 
