@@ -7,8 +7,8 @@ import importlib
 from types import ModuleType
 
 from . import _compat  # noqa: F401  (first: it makes mxnet importable)
+from .comparing.compare import compare
 from .comparing.comparison import Candidate, Comparison
-from .comparing.contest import compare
 from .diagnosis.diagnose import diagnose
 from .diagnosis.findings import Diagnosis, Finding
 from .diagnosis.recorder import ActivationRecorder

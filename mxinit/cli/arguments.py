@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 from .. import __version__
 from ..errors import MxinitError, cause
 from .check import check
-from .compare_saved import compare_starts
+from .compare_saved import compare_saved
 from .losses import LOSSES
 from .scripts import compare_script, run
 from .signals import Ended
@@ -109,7 +109,7 @@ def _add_compare(commands: Any, has_script: bool) -> None:
         "saved model in place of a script, see: mxinit compare MODEL --help",
         epilog="Exit code: 0 if a candidate learns, 1 if none does, 2 on bad input.",
     )
-    parser.set_defaults(run=compare_script if has_script else compare_starts)
+    parser.set_defaults(run=compare_script if has_script else compare_saved)
     add, shown = parser.add_argument, "(default: %(default)s)"
     add("--init", type=Path, action="append", default=[], metavar="CONFIG", help="a candidate")
     add(

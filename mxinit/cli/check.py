@@ -9,7 +9,7 @@ from dataclasses import replace
 import mxnet as mx
 
 from ..diagnosis.diagnose import NEEDS_A_LOSS, NEEDS_AN_OPTIMIZER, diagnose
-from ..diagnosis.findings import OF_THE_INITIALIZATION, Diagnosis
+from ..diagnosis.findings import INITIALIZATION_KINDS, Diagnosis
 from ..errors import MxinitError
 from ..initializers.config import load
 from ..model import open_model
@@ -17,8 +17,8 @@ from ..schemes.initialize import initialize
 from ..schemes.scheme import Scheme
 from ..suggesting.fitting import MOST_SAMPLES
 from ..suggesting.suggestion import suggest
-from .job import Job, read_job
 from .outputs import check_outputs, write_outputs
+from .saved_model import SavedModel, read_saved_model
 
 _BATCH, _BATCH_VALUES = 256, 1 << 21  # the most samples and values that are run at once
 
@@ -29,7 +29,7 @@ def check(args: Namespace) -> int:
         args.plot, args.suggest, args.model, [args.params, args.init, args.label, *args.data]
     )
     scheme = load(args.init) if args.init else None
-    whole = read_job(args, MOST_SAMPLES if args.suggest else _BATCH)
+    whole = read_saved_model(args, MOST_SAMPLES if args.suggest else _BATCH)
     is_split = bool(args.data) and len({len(x) for x in whole.data}) == 1
     rows = max(min(_BATCH, _BATCH_VALUES // whole.data[0][0].size), 8)
     first, label = (
@@ -82,12 +82,12 @@ def check(args: Namespace) -> int:
         )
     if after:
         print(f"\nWrote {args.suggest}. Apply it with mxinit.initialize. With it:\n{after}")
-    elif before.findings and before.findings[0].kind in OF_THE_INITIALIZATION:
+    elif before.findings and before.findings[0].kind in INITIALIZATION_KINDS:
         print(_offer(job, before, args.keep))
     return int(not before.ok)
 
 
-def _offer(job: Job, before: Diagnosis, keep: list[str] | None) -> str:
+def _offer(job: SavedModel, before: Diagnosis, keep: list[str] | None) -> str:
     """The options for a config, if one does remove the first finding. This rewrites the net."""
     for option, kept in (("", keep), (" --keep ''", [])):
         config = suggest(job.net, *job.data, label=job.label, loss=job.loss, keep=kept)
@@ -98,7 +98,7 @@ def _offer(job: Job, before: Diagnosis, keep: list[str] | None) -> str:
     return "The config of --suggest would not remove it."
 
 
-def _diagnosis(job: Job) -> Diagnosis:
+def _diagnosis(job: SavedModel) -> Diagnosis:
     """With the command's own arguments in the hints on what was not checked."""
     found = diagnose(job.net, *job.data, label=job.label, loss=job.loss)
     hints = {
@@ -108,7 +108,7 @@ def _diagnosis(job: Job) -> Diagnosis:
     return replace(found, skipped=tuple(hints.get(check, check) for check in found.skipped))
 
 
-def _origin(args: Namespace, job: Job) -> str:
+def _origin(args: Namespace, job: SavedModel) -> str:
     files = " with ".join(str(path) for path in (args.params, args.init) if path)
     gaps = f"; it has no {', '.join(job.missing[:4])}{', ...' * (len(job.missing) > 4)}"
     return (

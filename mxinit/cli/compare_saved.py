@@ -5,24 +5,24 @@ from __future__ import annotations
 import json
 from argparse import Namespace
 
-from ..comparing.contest import compare
+from ..comparing.compare import compare
 from ..diagnosis.diagnose import label_fault
 from ..errors import MxinitError, integer
 from ..initializers.config import load
 from ..model import open_model
 from ..suggesting.fitting import MOST_SAMPLES
-from .job import Job, read_job
 from .outputs import check_outputs, write_outputs
+from .saved_model import SavedModel, read_saved_model
 
 
-def compare_starts(args: Namespace) -> int:
+def compare_saved(args: Namespace) -> int:
     """Print the comparison and write its files. Returns the exit code."""
     check_outputs(
         args.plot, args.out, args.model, [args.params, args.label, *args.init, *args.data]
     )
     size = integer("--batch-size", args.batch_size, least=2)
     inits = {str(path): load(path) for path in args.init} or None
-    job = read_job(args, size * args.steps // 4 + MOST_SAMPLES)
+    job = read_saved_model(args, size * args.steps // 4 + MOST_SAMPLES)
     batches = job.batches(size, args.seed)
     _require_good_labels(job, size)
     result = compare(
@@ -46,7 +46,7 @@ def compare_starts(args: Namespace) -> int:
     return int(not result.learns)
 
 
-def _require_good_labels(job: Job, size: int) -> None:
+def _require_good_labels(job: SavedModel, size: int) -> None:
     """MXNet would train on a class that the model lacks without a word, and so would each trial."""
     if job.label is not None:
         extremes = [job.label.reshape(len(job.label), -1).max(axis=1).argmax()]

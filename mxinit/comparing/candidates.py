@@ -21,7 +21,7 @@ from ..schemes.scheme import Scheme
 from ..suggesting.choices import Choice, rules_for, scaled
 from ..suggesting.context import InitContext
 from ..suggesting.keeping import keep_rules, keeps_everything
-from ..suggesting.rescaling import Reached, scale_of, unit_variance
+from ..suggesting.rescaling import LayerCall, scale_of, unit_variance
 from ..suggesting.suggestion import suggestion
 
 SUGGESTED, AS_IT_IS = "suggest", "as it is"
@@ -56,7 +56,7 @@ def candidates(
     has_values = all(name in context.held for name in context.replica.weights)
     own = (
         {AS_IT_IS: partial(Scheme, default=Keep())}
-        if has_values and not own_start(inits or {})
+        if has_values and not own_candidate(inits or {})
         else {}
     )
     if inits:
@@ -79,7 +79,7 @@ def candidates(
     return {**found, **own}
 
 
-def own_start(inits: Mapping[str, Any]) -> str | None:
+def own_candidate(inits: Mapping[str, Any]) -> str | None:
     """The name of the candidate that leaves the weights as they are."""
     return next(
         (n for n, init in inits.items() if Keep() in (init, getattr(init, "default", None))), None
@@ -99,7 +99,7 @@ def _lsuv(context: InitContext, rules: list[Rule], seed: int) -> Scheme:
         choices = {name: Choice(scaled(Orthogonal(), gains.get(name, 1)), "") for name in names}
         return Scheme(rules + rules_for(params, choices, context.has_positions), Orthogonal())
 
-    def decide(reached: Reached) -> dict[str, float]:
+    def decide(reached: LayerCall) -> dict[str, float]:
         return (
             unit_variance(reached, params)[1]
             if reached.node.weight in layers - set(context.kept)

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from ..errors import MxinitError, cause
-from ..training.trials import FEW_STEPS, Trial, notches, search_rate
+from ..training.trials import FEW_STEPS, Trial, search_rate, shifted_rate
 from .comparison import Candidate
 
 #: Each round keeps a third of the pairs.
@@ -112,7 +112,7 @@ class Race:
                 )
         for name, best in searches.items():
             for side in (-1, 1) if best else ():
-                self._enter(name, steps, notches(best or 1, side))
+                self._enter(name, steps, shifted_rate(best or 1, side))
 
     def _next_length(self, survivors: list[Trial], steps: int, rounds_left: int) -> int:
         share = (self._budget - self.used) // rounds_left

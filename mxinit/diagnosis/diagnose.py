@@ -14,7 +14,7 @@ from ..recording.record import Recording
 from ..recording.trace import Trace
 from ..replica import Replica, open_ready
 from ..training.baseline import learns
-from ..training.feed import Item, one_or_many, read_items
+from ..training.batches import Item, one_or_many, read_items
 from ..training.objective import Loss
 from ..training.optimizer import OptimizerSpec
 from ..training.task import Task
@@ -22,8 +22,8 @@ from ..worker import in_worker
 from .checks import findings_of
 from .checks.course import decayed
 from .checks.labels import bad_label
-from .examination import Examination
-from .findings import DOUBTS, ERROR, WARNING, Diagnosis, Finding, ranked
+from .findings import ERROR, SUSPECTED_KINDS, WARNING, Diagnosis, Finding, ranked
+from .inspection import Inspection
 from .remedies import Remedies
 from .verdict import BY_HEART, Outcome, judge
 
@@ -68,25 +68,25 @@ def _diagnose(
         for name in replica.declared.keys() - optimizer_spec.indices if optimizer_spec else ():
             replica.declared[name] = replace(replica.declared[name], trainable=False)
         batches = [replica.batch(*items.pop(0)) for _ in range(len(items))]
-        exam = Examination(replica, batches[0], loss)
-        static = without_training(exam)
-        if stale := _stale_trainer(model, optimizer, exam.trace):
-            findings = ranked([stale, *static.findings], exam.trace)
+        inspection = Inspection(replica, batches[0], loss)
+        static = without_training(inspection)
+        if stale := _stale_trainer(model, optimizer, inspection.trace):
+            findings = ranked([stale, *static.findings], inspection.trace)
             return _without_trials(replace(static, findings=findings))
-        if not optimizer_spec or exam.trace.loss is None:
+        if not optimizer_spec or inspection.trace.loss is None:
             return static
-        return _with_trials(exam, static, Task(replica, loss, batches, optimizer_spec, steps))
+        return _with_trials(inspection, static, Task(replica, loss, batches, optimizer_spec, steps))
 
 
-def _with_trials(exam: Examination, static: Diagnosis, task: Task) -> Diagnosis:
+def _with_trials(inspection: Inspection, static: Diagnosis, task: Task) -> Diagnosis:
     """The run to judge is that of a copy."""
     skipped = tuple(check for check in static.skipped if check != NEEDS_AN_OPTIMIZER)
-    faults = (f for f in static.findings if f.kind not in DOUBTS)
-    if any(fault.severity == ERROR for fault in faults) or not exam.replica.graph.exits:
+    faults = (f for f in static.findings if f.kind not in SUSPECTED_KINDS)
+    if any(fault.severity == ERROR for fault in faults) or not inspection.replica.graph.exits:
         return _without_trials(static)
-    remedies = Remedies(task, exam.batch, exam.loss)
+    remedies = Remedies(task, inspection.batch, inspection.loss)
     own = remedies.as_it_is
-    outcome = Outcome(exam.trace, list(static.findings), task.steps, list(skipped))
+    outcome = Outcome(inspection.trace, list(static.findings), task.steps, list(skipped))
     outcome.gain = remedies.own_gain
     if not own.has_ended:
         baseline, loss = task.standing(own)
@@ -96,8 +96,8 @@ def _with_trials(exam: Examination, static: Diagnosis, task: Task) -> Diagnosis:
         )
         if not learns(outcome.gain):
             with task.replica.using(own.state.weights):
-                after = Recording(task.replica, exam.batch, exam.loss).trace
-            outcome.findings += filter(None, [decayed(exam.trace, after)])
+                after = Recording(task.replica, inspection.batch, inspection.loss).trace
+            outcome.findings += filter(None, [decayed(inspection.trace, after)])
     if task.may_be_by_heart:
         outcome.skipped.append(BY_HEART)
     return judge(outcome, remedies)
@@ -108,22 +108,22 @@ def _without_trials(static: Diagnosis) -> Diagnosis:
     return replace(static, skipped=(*skipped, "the learning rate, as none mends that."))
 
 
-def without_training(exam: Examination) -> Diagnosis:
+def without_training(inspection: Inspection) -> Diagnosis:
     """The findings of the checks, as grave as their measurements say."""
-    found = ranked(findings_of(exam), exam.trace)
-    return Diagnosis(found, tuple(exam.skipped or _not_checked(exam)), exam.trace)
+    found = ranked(findings_of(inspection), inspection.trace)
+    return Diagnosis(found, tuple(inspection.skipped or _not_checked(inspection)), inspection.trace)
 
 
-def _not_checked(exam: Examination) -> Iterator[str]:
-    if not any(route.body for route in exam.routes):
+def _not_checked(inspection: Inspection) -> Iterator[str]:
+    if not any(route.body for route in inspection.paths):
         yield "the signal and the gradient through depth, as there is no hidden layer."
-    elif not any(route.body and route.body[-1].grad_norm for route in exam.routes):
+    elif not any(route.body and route.body[-1].grad_norm for route in inspection.paths):
         yield "vanishing and exploding gradients, as none gets past the last layer yet."
-    if not exam.batch.is_varied:
+    if not inspection.batch.is_varied:
         yield "collapsed outputs: pass a batch of different samples."
-    if exam.trace.loss is None:
+    if inspection.trace.loss is None:
         yield NEEDS_A_LOSS
-    elif exam.ending and exam.ending.tail.has_one_label:
+    elif inspection.loss_analysis and inspection.loss_analysis.probe.has_one_label:
         yield "the starting loss and the last activation: all labels are equal."
     yield NEEDS_AN_OPTIMIZER
 
@@ -132,7 +132,7 @@ def _not_checked(exam: Examination) -> Iterator[str]:
 def label_fault(model: Model, data: Sequence[Any], label: Any, loss: Loss) -> Finding | None:
     """The check of the labels alone, for a model that need not be initialized."""
     with Replica(model, improvise=True) as replica:
-        return bad_label(Examination(replica, replica.batch(data, label), loss))
+        return bad_label(Inspection(replica, replica.batch(data, label), loss))
 
 
 def _stale_trainer(model: Model, trainer: Any, trace: Trace) -> Finding | None:

@@ -15,15 +15,15 @@ _OF_THE_UNITS = ("duplicate_units", "dead_units", "saturated")
 _OF_THE_SIGNAL = (*_OF_THE_UNITS, "exploding_signal", "collapsed", "vanishing_signal")
 _OF_THE_GRADIENT = ("exploding_gradient", "vanishing_gradient")
 #: The findings about the layers that a better initialization can mend.
-OF_THE_INITIALIZATION = (*_OF_THE_SIGNAL, *_OF_THE_GRADIENT)
+INITIALIZATION_KINDS = (*_OF_THE_SIGNAL, *_OF_THE_GRADIENT)
 SIGNAL_LOST = (*_OF_THE_UNITS, "collapsed", "vanishing_signal")
 #: Those that only training can grade.
-DOUBTS = (*OF_THE_INITIALIZATION, "high_loss")
-OF_THE_LOOP = ("piled_gradient", "fixed_statistics", "ordered_batches")
+SUSPECTED_KINDS = (*INITIALIZATION_KINDS, "high_loss")
+LOOP_KINDS = ("piled_gradient", "fixed_statistics", "ordered_batches")
 # Causes come before what may follow from them.
 _TIERS = (
     ("bad_label", "limited_output", "mixed_samples"),
-    OF_THE_LOOP,
+    LOOP_KINDS,
     ("unscaled_input",),
     ("rate_too_high",),
     _OF_THE_SIGNAL,
@@ -33,7 +33,7 @@ _TIERS = (
 )
 # These are symptoms only of the kinds given. Without one of those, they are a cause themselves.
 _SYMPTOMS_OF = {
-    "non_finite": ("exploding_signal", "high_loss", "rate_too_high", *OF_THE_LOOP),
+    "non_finite": ("exploding_signal", "high_loss", "rate_too_high", *LOOP_KINDS),
     "no_gradient": (),
     "rate_too_low": ("vanishing_signal", "vanishing_gradient"),
 }
@@ -50,7 +50,7 @@ _EXPLAINED_BY = {
     "exploding_gradient": ("dead_units",),
     "high_loss": ("exploding_signal", "bad_label", "non_finite"),
     "non_finite": ("bad_label",),
-    "rate_too_high": ("bad_label", "limited_output", *OF_THE_LOOP),
+    "rate_too_high": ("bad_label", "limited_output", *LOOP_KINDS),
     "rate_too_low": ("bad_label", "limited_output", "no_gradient"),
 }
 

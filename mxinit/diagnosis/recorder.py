@@ -13,7 +13,7 @@ from ..model import open_model
 from ..recording.trace import Trace
 from ..replica import open_ready
 from ..replica.reading import is_data_batch
-from ..training.feed import own_batch
+from ..training.batches import own_batch
 from ..training.objective import Loss
 from .findings import Diagnosis
 from .history import UpdateMeter

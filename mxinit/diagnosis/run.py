@@ -13,8 +13,8 @@ from ..training.baseline import Baseline, ConstantOutput
 from ..training.trials import has_blown_up
 from ..worker import in_worker
 from . import thresholds as limit
-from .checks import ALL, OF_THE_TRACE, course
-from .findings import DOUBTS, ERROR, SIGNAL_LOST, Finding
+from .checks import ALL, TRACE_CHECKS, course
+from .findings import ERROR, SIGNAL_LOST, SUSPECTED_KINDS, Finding
 from .history import History, TraceBuffer
 from .sample import Sample
 from .verdict import Outcome
@@ -45,7 +45,7 @@ class Run:
 
     def add_trace(self, sample: Sample) -> Trace:
         """Record the layers, and note what is wrong with them."""
-        trace, found = sample.examined(OF_THE_TRACE)
+        trace, found = sample.examined(TRACE_CHECKS)
         self._states = {f.kind: self._states.get(f.kind, f) for f in found}
         if "non_finite" in self._states:
             self.noticed.setdefault("non_finite", self._states["non_finite"])
@@ -102,8 +102,8 @@ class Run:
                 f for f in self._states.values() if f.kind in SIGNAL_LOST and f.severity == ERROR
             ]
             return [course.runaway(first, last, self._updates), *lost]
-        doubts = [f for f in at_first if f.kind in DOUBTS]
-        later = [f for f in self._states.values() if f.kind in DOUBTS]
+        doubts = [f for f in at_first if f.kind in SUSPECTED_KINDS]
+        later = [f for f in self._states.values() if f.kind in SUSPECTED_KINDS]
         has_gone_wrong = outcome.has_blown_up or (bool(later) and not doubts)
         has_stalled = outcome.steps >= limit.LEAST_STEPS_TO_STALL
         found: list[Finding | None] = [*((doubts or later) if later or has_gone_wrong else [])]

@@ -19,8 +19,8 @@ from ..replica.reading import is_data_batch
 from ..training.objective import Loss
 from ..worker import in_worker
 from .checks import findings_of
-from .examination import Examination
 from .findings import Finding, ranked
+from .inspection import Inspection
 
 
 @dataclass
@@ -81,7 +81,9 @@ class Sample:
     def examined(self, checks: Any) -> tuple[Trace, list[Finding]]:
         """Its trace, and what `checks` find."""
         with self.replica() as (replica, batch):
-            exam = Examination(replica, batch, self.loss)
-            found = ranked(findings_of(exam, checks), exam.trace)
+            inspection = Inspection(replica, batch, self.loss)
+            found = ranked(findings_of(inspection, checks), inspection.trace)
             self.foreign = replica.blocks.foreign
-            return replace(exam.trace, step=self.step), [replace(f, step=self.step) for f in found]
+            return replace(inspection.trace, step=self.step), [
+                replace(f, step=self.step) for f in found
+            ]

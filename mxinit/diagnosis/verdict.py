@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from ..recording.trace import Trace
 from ..training.baseline import learns
 from . import thresholds as limit
-from .findings import DOUBTS, ERROR, OF_THE_LOOP, WARNING, Diagnosis, Finding, ranked
+from .findings import ERROR, LOOP_KINDS, SUSPECTED_KINDS, WARNING, Diagnosis, Finding, ranked
 from .remedies import GOOD_GAIN, OutOfTime, Remedies, Remedy
 
 BY_HEART = "whether the net learns more than this batch by heart: pass batches=."
@@ -54,7 +54,7 @@ class Outcome:
 
 def judge(outcome: Outcome, remedies: Remedies | None = None) -> Diagnosis:
     """The verdict on a run. Without `remedies`, nothing is tried."""
-    faults = [_graded(f, outcome) for f in outcome.findings if f.kind not in DOUBTS]
+    faults = [_graded(f, outcome) for f in outcome.findings if f.kind not in SUSPECTED_KINDS]
     skipped = list(outcome.skipped)
     advice = None
     if remedies and outcome.needs_trials:
@@ -70,13 +70,13 @@ def judge(outcome: Outcome, remedies: Remedies | None = None) -> Diagnosis:
 def _is_beyond_remedy(finding: Finding) -> bool:
     if finding.kind == "non_finite":
         return finding.source == "data"
-    is_fault = finding.severity == ERROR and finding.kind not in DOUBTS
+    is_fault = finding.severity == ERROR and finding.kind not in SUSPECTED_KINDS
     return is_fault or finding.kind in ("piled_gradient", "fixed_statistics")
 
 
 def _graded(fault: Finding, outcome: Outcome) -> Finding:
     """A net that learns gets no error. In one that fails, the loop is the likeliest cause."""
-    if outcome.has_failed and fault.kind in OF_THE_LOOP:
+    if outcome.has_failed and fault.kind in LOOP_KINDS:
         return replace(fault, severity=ERROR)
     if outcome.learns or (outcome.gain is None and not outcome.has_blown_up):
         return replace(fault, severity=WARNING)
@@ -108,7 +108,7 @@ def _no_learning(outcome: Outcome, more: str) -> Finding:
 def _tried_advice(outcome: Outcome, remedies: Remedies, skipped: list[str]) -> list[Finding] | None:
     """None if the trials say nothing about the run."""
     assert outcome.gain is not None
-    doubts = [finding for finding in outcome.findings if finding.kind in DOUBTS]
+    doubts = [finding for finding in outcome.findings if finding.kind in SUSPECTED_KINDS]
     try:
         # A copy that learns as it is shows that the run was just short, or that its loop is to blame.
         gain = max(outcome.gain, remedies.own_gain)

@@ -1,4 +1,4 @@
-"""Find the activations of a pass: any elementwise formula of one array that bends."""
+"""Find the activations of a pass: any elementwise formula of one array that is not linear."""
 
 from __future__ import annotations
 

@@ -52,11 +52,11 @@ class Initializer(mx.init.Initializer):
 
     def __call__(self, desc: str, arr: NDArray) -> None:
         """Fill `arr`. MXNet enters a whole-model initializer here."""
-        _serving().serve(self, desc, arr, is_own=False)
+        _dispatch().serve(self, desc, arr, is_own=False)
 
     def _init_weight(self, name: str, arr: NDArray) -> None:
         """Fill `arr`. MXNet enters a layer's own initializer here."""
-        _serving().serve(self, name, arr, is_own=True)
+        _dispatch().serve(self, name, arr, is_own=True)
 
     @property
     def is_draw(self) -> bool:
@@ -124,10 +124,10 @@ class Initializer(mx.init.Initializer):
 
 
 @cache
-def _serving() -> Any:
-    from ..schemes import serving  # late, since schemes are built on initializers
+def _dispatch() -> Any:
+    from ..schemes import dispatch  # late, since schemes are built on initializers
 
-    return serving
+    return dispatch
 
 
 def _keeping_arguments(construct: Callable[..., None]) -> Callable[..., None]:

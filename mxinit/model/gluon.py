@@ -21,7 +21,7 @@ from .model import Model, forget_state
 from .origins import Note, Origin, note_of, origin_of
 
 #: The attributes of a Parameter for the note of its draw, and for its deferred initialization.
-NOTE, SITE = "_mxinit_drawn", "_mxinit_site"
+NOTE, SCOPE = "_mxinit_drawn", "_mxinit_site"
 
 
 class GluonModel(Model):
@@ -146,7 +146,7 @@ class GluonModel(Model):
                 array.copyto(classic(copy))
         reset_optimizer(targets)
         for param in targets:
-            vars(param).pop(SITE, None)
+            vars(param).pop(SCOPE, None)
             vars(param)[NOTE] = note_of(values[param.name], 0) if param.name in drawn else None
         for trainer in {param._trainer for param in targets if _is_in_kvstore(param)}:
             _refill_kvstore(trainer, targets)

@@ -11,7 +11,7 @@ from ..model import GluonModel, Model
 from ..replica import describe
 from .resolver import Resolver
 from .rule import RuleSet
-from .sites import GluonSite
+from .scopes import GluonScope
 
 
 class BoundScheme(Initializer, register=False):
@@ -20,7 +20,7 @@ class BoundScheme(Initializer, register=False):
     scheme: RuleSet
     model: Model
     seed: int | None
-    site: GluonSite | None  # a Module is described anew, as MXNet may have inferred shapes since
+    scope: GluonScope | None  # a Module is described anew, as MXNet may have inferred shapes since
     names: frozenset[str]
 
     __eq__, __hash__, __reduce__ = object.__eq__, object.__hash__, object.__reduce__
@@ -35,12 +35,12 @@ class BoundScheme(Initializer, register=False):
         for name in (name for name in resolver.params if name not in held):
             for assignment in resolver.assignments(name):
                 assignment.check()
-        site = None
+        scope = None
         if isinstance(model, GluonModel):
-            site = GluonSite(model.parameters.values(), model.source)
-            site.adopt(resolver.params)
+            scope = GluonScope(model.parameters.values(), model.source)
+            scope.adopt(resolver.params)
         names = frozenset(resolver.params)
-        super().__init__(scheme=scheme, model=model, seed=seed, site=site, names=names)
+        super().__init__(scheme=scheme, model=model, seed=seed, scope=scope, names=names)
 
     def dumps(self) -> str:
         """The scheme's config. The model and the seed are not part of it."""

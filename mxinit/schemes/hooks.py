@@ -23,10 +23,10 @@ from ..arrays import allocate, in_this_mode
 from ..initializers.base import Initializer
 from ..model import GluonModel, ModuleModel
 from ..model import gluon as storage
-from ..model.gluon import NOTE, SITE
+from ..model.gluon import NOTE, SCOPE
 from ..model.module import NOTES
 from ..model.origins import draws_parameter, note_of
-from .sites import GluonSite, ModuleSite, Visit, live_blocks, present
+from .scopes import GluonScope, InitCall, ModuleScope, live_blocks, present
 
 Stock = Callable[..., Any]
 
@@ -79,7 +79,7 @@ def _collect_params(stock: Stock, block: gluon.Block, *args: Any, **kwargs: Any)
 
 def _without_a_draw(stock: Stock, param: gluon.Parameter, *args: Any, **kwargs: Any) -> None:
     stock(param, *args, **kwargs)
-    vars(param).pop(SITE, None)
+    vars(param).pop(SCOPE, None)
     vars(param)[NOTE] = None
 
 
@@ -90,21 +90,21 @@ def _cast(stock: Stock, param: gluon.Parameter, dtype: Any) -> None:
         vars(param)[NOTE] = storage.drawn_note(param)
 
 
-class _GluonVisit(Visit):
+class _GluonInitCall(InitCall):
     """Leaves every parameter as it was if one of mxinit's initializers fails."""
 
-    site: GluonSite
+    scope: GluonScope
 
-    def __enter__(self) -> _GluonVisit:
+    def __enter__(self) -> _GluonInitCall:
         self.before: dict[gluon.Parameter, dict[str, Any]] = {}
         self.filled: dict[gluon.Parameter, Any] = {}  # with the note, if it has been taken
-        self._outer, present.visit = present.visit, self
+        self._outer, present.init_call = present.init_call, self
         return self
 
     def __exit__(self, failure: Any, *_: object) -> None:
-        present.visit = self._outer
-        if self.is_ours and (failure or not self.site.is_waiting):
-            self.site.finish()
+        present.init_call = self._outer
+        if self.is_ours and (failure or not self.scope.is_waiting):
+            self.scope.finish()
         if failure and self.is_ours:
             for param, attributes in self.before.items():
                 vars(param).clear()
@@ -123,7 +123,7 @@ class _GluonVisit(Visit):
 
 def _initialize_all(stock: Stock, params: gluon.ParameterDict, *args: Any, **kwargs: Any) -> None:
     root = collected_from.get(params)
-    with _GluonVisit(GluonSite(params.values(), root)):
+    with _GluonInitCall(GluonScope(params.values(), root)):
         stock(params, *args, **kwargs)
     waiting = (param._deferred_init[2] for param in params.values() if param._deferred_init)
     if (
@@ -142,58 +142,66 @@ def _see_first_batch(root: gluon.Block, inputs: tuple[Any, ...]) -> None:
     """An imperative block shows the order of its layers only by running on a batch."""
     hooks = root._forward_pre_hooks  # which Gluon is going through, so they are replaced
     root._forward_pre_hooks = OrderedDict(h for h in hooks.items() if h[1] is not _see_first_batch)
-    for site in {vars(param).get(SITE) for param in GluonModel(root).parameters.values()} - {None}:
-        site.first_batch = inputs
+    for scope in {vars(param).get(SCOPE) for param in GluonModel(root).parameters.values()} - {
+        None
+    }:
+        scope.first_batch = inputs
 
 
-def _visit_of(param: gluon.Parameter) -> _GluonVisit | None:
-    visit = present.visit
-    is_its = isinstance(visit, _GluonVisit) and visit.site.params.get(param.name) is param
-    return visit if is_its else None  # type: ignore[return-value]
+def _init_call_of(param: gluon.Parameter) -> _GluonInitCall | None:
+    init_call = present.init_call
+    is_its = (
+        isinstance(init_call, _GluonInitCall) and init_call.scope.params.get(param.name) is param
+    )
+    return init_call if is_its else None  # type: ignore[return-value]
 
 
 def _initialize_one(stock: Stock, param: gluon.Parameter, *args: Any, **kwargs: Any) -> None:
-    visit = _visit_of(param)
-    if visit is None:
-        with _GluonVisit(GluonSite([param], None)):
+    init_call = _init_call_of(param)
+    if init_call is None:
+        with _GluonInitCall(GluonScope([param], None)):
             return _initialize_one(stock, param, *args, **kwargs)
-    visit.before[param] = dict(vars(param))
+    init_call.before[param] = dict(vars(param))
     old = {} if param._data is None else {param.name: storage.values_of(param)}
-    visit.old = old.copy
+    init_call.old = old.copy
     stock(param, *args, **kwargs)
     if param._deferred_init:
-        vars(param)[SITE] = visit.site
-    elif not visit.is_ours:
-        del visit.before[param]  # stock MXNet frees the old values as it goes
+        vars(param)[SCOPE] = init_call.scope
+    elif not init_call.is_ours:
+        del init_call.before[param]  # stock MXNet frees the old values as it goes
 
 
 def _fill(stock: Stock, param: gluon.Parameter) -> None:
     if not param._deferred_init:
         return None
-    visit = _visit_of(param)
-    if visit is None:
-        site = vars(param).get(SITE) or GluonSite([param], None, is_resumed=True)
-        site.params[param.name] = param
-        with _GluonVisit(site) as visit:
-            visit.before[param] = dict(vars(param))
+    init_call = _init_call_of(param)
+    if init_call is None:
+        scope = vars(param).get(SCOPE) or GluonScope([param], None, is_resumed=True)
+        scope.params[param.name] = param
+        with _GluonInitCall(scope) as init_call:
+            init_call.before[param] = dict(vars(param))
             return _fill(stock, param)
-    init, contexts, visit.default, values = param._deferred_init
-    visit.names, note = (param.name,), None
-    vars(param).pop(SITE, None)
-    if values is None and type(visit.default).__module__.startswith("mxinit.") and _is_plain(param):
+    init, contexts, init_call.default, values = param._deferred_init
+    init_call.names, note = (param.name,), None
+    vars(param).pop(SCOPE, None)
+    if (
+        values is None
+        and type(init_call.default).__module__.startswith("mxinit.")
+        and _is_plain(param)
+    ):
         # Ours write every value, so the zeros that Gluon would wait for are of no use.
         array = in_this_mode(allocate((param.shape, np.dtype(param.dtype), mx.cpu())))
         param._deferred_init = ()
         with mx.autograd.pause():
-            visit.default(mx.init.InitDesc(param.name, {"__init__": init}), array)
-        param._deferred_init = init, contexts, visit.default, _Filled(array)
-        is_final = not (param._trainer or visit.site.waiting)
-        note = note_of(array, 0) if is_final and visit.is_drawn.get(param.name) else None
+            init_call.default(mx.init.InitDesc(param.name, {"__init__": init}), array)
+        param._deferred_init = init, contexts, init_call.default, _Filled(array)
+        is_final = not (param._trainer or init_call.scope.waiting)
+        note = note_of(array, 0) if is_final and init_call.is_drawn.get(param.name) else None
     stock(param)
-    visit.filled[param] = note
-    if param.name not in visit.is_drawn:  # ours have said so themselves
-        is_drawn = values is None and draws_parameter(visit.default, param.name, init)
-        visit.is_drawn[param.name] = is_drawn
+    init_call.filled[param] = note
+    if param.name not in init_call.is_drawn:  # ours have said so themselves
+        is_drawn = values is None and draws_parameter(init_call.default, param.name, init)
+        init_call.is_drawn[param.name] = is_drawn
     return None
 
 
@@ -217,12 +225,12 @@ def _signature(stock: Stock) -> inspect.Signature:
 
 
 @contextmanager
-def _visiting(visit: Visit) -> Iterator[None]:
-    outer, present.visit = present.visit, visit
+def _during(init_call: InitCall) -> Iterator[None]:
+    outer, present.init_call = present.init_call, init_call
     try:
         yield
     finally:
-        present.visit = outer
+        present.init_call = outer
 
 
 def _bind_module(stock: Stock, module: Any, *args: Any, **kwargs: Any) -> None:
@@ -235,7 +243,7 @@ def _bind_module(stock: Stock, module: Any, *args: Any, **kwargs: Any) -> None:
 
 def _init_modules(stock: Stock, chain: Any, *args: Any, **kwargs: Any) -> None:
     modules = [getattr(module, "_curr_module", module) for module in chain._modules]
-    with _visiting(Visit(ModuleSite([m for m in modules if isinstance(m, mx.mod.Module)]))):
+    with _during(InitCall(ModuleScope([m for m in modules if isinstance(m, mx.mod.Module)]))):
         stock(chain, *args, **kwargs)
 
 
@@ -245,28 +253,28 @@ def _init_module(stock: Stock, module: Any, *args: Any, **kwargs: Any) -> None:
     _, init, loaded, loaded_states, _, force, _ = given.args
     if not module.binded or (module.params_initialized and not force):
         return stock(module, *args, **kwargs)
-    model, site = ModuleModel(module), present.visit and present.visit.site
-    if not (isinstance(site, ModuleSite) and module in site.modules):
-        site = ModuleSite([module])
-    visit = Visit(site, {*module._arg_params, *module._aux_params}, cache(model.values))
+    model, scope = ModuleModel(module), present.init_call and present.init_call.scope
+    if not (isinstance(scope, ModuleScope) and module in scope.modules):
+        scope = ModuleScope([module])
+    init_call = InitCall(scope, {*module._arg_params, *module._aux_params}, cache(model.values))
     try:
-        with _visiting(visit):
+        with _during(init_call):
             stock(module, *args, **kwargs)
     except BaseException:
-        if visit.is_ours:  # the devices still have the old values
+        if init_call.is_ours:  # the devices still have the old values
             module._params_dirty = module.params_initialized
         raise
     finally:
-        if module is site.modules[-1]:
-            site.finish()
-    for name in visit.rewritten:
+        if module is scope.modules[-1]:
+            scope.finish()
+    for name in init_call.rewritten:
         model.reset_optimizer(name)
-    given_names = {*(loaded or ()), *(loaded_states or ())}.intersection(visit.names)
-    filled = set(visit.names) - visit.kept - given_names if init else set()
+    given_names = {*(loaded or ()), *(loaded_states or ())}.intersection(init_call.names)
+    filled = set(init_call.names) - init_call.kept - given_names if init else set()
     attrs = module.symbol.attr_dict() if filled else {}
-    for name in filled - visit.is_drawn.keys():
-        visit.is_drawn[name] = draws_parameter(init, name, attrs.get(name, {}).get("__init__"))
-    model.note(filled | given_names, {name for name in filled if visit.is_drawn[name]})
+    for name in filled - init_call.is_drawn.keys():
+        init_call.is_drawn[name] = draws_parameter(init, name, attrs.get(name, {}).get("__init__"))
+    model.note(filled | given_names, {name for name in filled if init_call.is_drawn[name]})
     return None
 
 

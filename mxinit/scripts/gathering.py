@@ -16,7 +16,7 @@ from ..replica import describe
 from ..schemes.resolver import Resolver
 from ..schemes.rule import Rule
 from ..schemes.scheme import Scheme
-from ..schemes.sites import live_blocks
+from ..schemes.scopes import live_blocks
 from ..suggesting.fitting import MOST_SAMPLES
 from ..suggesting.suggestion import suggest_for
 from ..training.epochs import SeenRows

@@ -24,7 +24,7 @@ from ..schemes.hooks import collected_from
 from ..schemes.initialize import draw
 from ..schemes.resolver import Resolver
 from ..schemes.rule import RuleSet
-from ..schemes.sites import GluonSite, ModuleSite, Site, enclosing_blocks, present
+from ..schemes.scopes import GluonScope, InitScope, ModuleScope, enclosing_blocks, present
 from ..watching.passes import patched
 from .init_config import InitConfig
 
@@ -58,11 +58,11 @@ class InitOverride:
 
     def _initialize_all(self, stock: Any, params: Any, *args: Any, **kwargs: Any) -> None:
         given = _arguments(stock, params, *args, **kwargs)
-        site = GluonSite(params.values(), collected_from.get(params))
+        scope = GluonScope(params.values(), collected_from.get(params))
         wanted = {
-            n: p.init for n, p in site.params.items() if p._data is None or given["force_reinit"]
+            n: p.init for n, p in scope.params.items() if p._data is None or given["force_reinit"]
         }
-        self._call = self._choose(site, _drawn_by(given["init"], wanted, site))
+        self._call = self._choose(scope, _drawn_by(given["init"], wanted, scope))
         try:
             stock(params, *args, **kwargs)
         finally:
@@ -72,10 +72,10 @@ class InitOverride:
         given = _arguments(stock, param, *args, **kwargs)
         chosen = self._call
         if chosen is None:
-            site = GluonSite([param], None)
+            scope = GluonScope([param], None)
             is_wanted = param._data is None or given["force_reinit"]
             wanted = {param.name: given["init"] or param.init} if is_wanted else {}
-            chosen = self._choose(site, _drawn_by(given["default_init"], wanted, site))
+            chosen = self._choose(scope, _drawn_by(given["default_init"], wanted, scope))
         if param not in chosen:
             return stock(param, *args, **kwargs)
         # A constant that is given to one parameter counts as the layer's own initializer.
@@ -97,10 +97,10 @@ class InitOverride:
         noted = ((name, x) for name, x in model.values().items() if name in self._checksums)
         return {name for name, array in noted if note_of(array, 0) == self._checksums[name]}
 
-    def _choose(self, site: GluonSite, drawn_names: list[str]) -> dict[gluon.Parameter, Any]:
+    def _choose(self, scope: GluonScope, drawn_names: list[str]) -> dict[gluon.Parameter, Any]:
         """The initializer for those of the `drawn` parameters that get it now."""
         config = self.config
-        drawn = [site.params[name] for name in drawn_names]
+        drawn = [scope.params[name] for name in drawn_names]
         self._checked.clear()
         for param in drawn:
             vars(param).pop(_WAITING, None)
@@ -108,18 +108,18 @@ class InitOverride:
             return {}
         params = {param.name: declare(param) for param in drawn}
         if config.has_rules:
-            site.fit_to(config.init)
-            params = site.described(None, in_order=True)
-            fits = site.fits(config.init)
-            site.finish()
+            scope.fit_to(config.init)
+            params = scope.described(None, in_order=True)
+            fits = scope.fits(config.init)
+            scope.finish()
             if config.needs_the_whole_net and not fits:
                 seed = int.from_bytes(request_key()(), "little")
                 for param in drawn:
                     vars(param)[_WAITING] = seed
                 return {}
         names = [param.name for param in drawn if param.name in params]
-        inits = config.choose(params, names, site.params.get)
-        return {site.params[name]: init for name, init in inits.items()}
+        inits = config.choose(params, names, scope.params.get)
+        return {scope.params[name]: init for name, init in inits.items()}
 
     def before_pass(self, source: Any, *data: Any) -> None:
         """Draw the parameters that have waited for a pass, which shows the order of the layers."""
@@ -151,13 +151,13 @@ class InitOverride:
         is_ignored = module.params_initialized and not given["force_init"]
         if own is None or is_ignored or not module.binded:
             return stock(module, *args, **kwargs)
-        site = present.visit and present.visit.site
-        if not (isinstance(site, ModuleSite) and module in site.modules):
-            site = ModuleSite([module])
-        params, attrs = site.described(None), module.symbol.attr_dict()
+        scope = present.init_call and present.init_call.scope
+        if not (isinstance(scope, ModuleScope) and module in scope.modules):
+            scope = ModuleScope([module])
+        params, attrs = scope.described(None), module.symbol.attr_dict()
         loaded = {*(given["arg_params"] or ()), *(given["aux_params"] or ())}
         names = (name for name in (*module._arg_params, *module._aux_params) if name not in loaded)
-        drawn = _drawn_by(own, {name: attrs.get(name, {}).get("__init__") for name in names}, site)
+        drawn = _drawn_by(own, {name: attrs.get(name, {}).get("__init__") for name in names}, scope)
         inits = {}
         if self.config.may_cover([params[name] for name in drawn]):
             inits = self.config.choose(params, drawn, lambda name: module._arg_params.get(name))
@@ -166,17 +166,17 @@ class InitOverride:
         return self._note({name: x for name, x in module._arg_params.items() if name in inits})
 
 
-def _drawn_by(init: Any, own_inits: dict[str, Any], site: Site) -> list[str]:
+def _drawn_by(init: Any, own_inits: dict[str, Any], scope: InitScope) -> list[str]:
     """Those of the parameters to which the script's own initializer would give a draw."""
     init = init.scheme if isinstance(init, BoundScheme) else init
     if not isinstance(init, (RuleSet, Pretrained)):
         return [name for name, own in own_inits.items() if draws_parameter(init, name, own)]
-    site.fit_to(init)
-    params = site.described(None, in_order=True)
-    drawn = Resolver(init, params, site.default_scale, files=site.files).draws(
+    scope.fit_to(init)
+    params = scope.described(None, in_order=True)
+    drawn = Resolver(init, params, scope.default_scale, files=scope.files).draws(
         own_inits.keys() & params
     )
-    site.finish()
+    scope.finish()
     return [name for name in own_inits if name in drawn]
 
 

@@ -18,7 +18,7 @@ from ..replica.batch import Batch
 from ..schemes.report import Report
 from ..worker import in_worker
 from .keeping import ALL_KEPT, keeps_everything, kept_parameters
-from .rescaling import Reached, rescale, unit_variance
+from .rescaling import LayerCall, rescale, unit_variance
 
 _RECURRENT = "recurrent: left as it was"
 
@@ -67,7 +67,7 @@ def _rescale(replica: Replica, batch: Batch, keep: Any) -> tuple[Report, dict[st
     kept, held = kept_parameters(replica, batch, params, keep), replica.model.values()
     statuses: dict[str, str] = {}
 
-    def decide(reached: Reached) -> dict[str, float]:
+    def decide(reached: LayerCall) -> dict[str, float]:
         name = reached.node.weight or ""
         factors: dict[str, float] = {}
         layer = params[name].layer

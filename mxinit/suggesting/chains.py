@@ -2,7 +2,7 @@
 
 Each activation distorts the signal a little, and over many layers that makes all inputs look alike
 or makes the gradient erratic. So a long chain starts close to linear: mirrored pairs of units
-cancel the even part of the activation (Balduzzi et al. 2017), and a smaller signal bends less.
+cancel the even part of the activation (Balduzzi et al. 2017), and a smaller signal is distorted less.
 """
 
 from __future__ import annotations

@@ -21,7 +21,7 @@ from ..schemes.resolver import Resolver
 from ..schemes.rule import RuleSet
 from ..training.objective import Loss, returns_its_loss
 from .keeping import kept_parameters
-from .rescaling import Reached, Rescaled, input_sizes, rescale
+from .rescaling import LayerCall, Rescaled, input_sizes, rescale
 
 
 class InitContext:
@@ -64,7 +64,7 @@ class InitContext:
         is_formula = isinstance(init, Initializer) and init.random and not isinstance(init, RuleSet)
         return init.std(self.params[name]) if init and is_formula else None
 
-    def rescale(self, decide: Callable[[Reached], dict[str, float]]) -> dict[str, Rescaled]:
+    def rescale(self, decide: Callable[[LayerCall], dict[str, float]]) -> dict[str, Rescaled]:
         """Go through the layers in call order, and multiply weights by what `decide` gives."""
         return rescale(self.replica, self.batch, decide, self.loss is None)
 

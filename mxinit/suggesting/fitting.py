@@ -12,8 +12,8 @@ from ..replica.batch import Batch
 from ..sampling import subkey
 from .builder import ZERO, SchemeBuilder
 from .heads import fit_head
+from .layer_inputs import LayerInputs
 from .scales import last_layers, restart
-from .walking import Walk
 from .whitening import whiten
 
 #: `suggest` reads no more than this.
@@ -39,7 +39,7 @@ def fit_to_batches(builder: SchemeBuilder, batches: list[Batch], seed: int) -> N
     usual_inputs = builder.context.input_sizes()
     for table in builder.tables:
         _waves(builder, table)
-    walk, heads = Walk(builder.context.replica, batches), last_layers(builder)
+    walk, heads = LayerInputs(builder.context.replica, batches), last_layers(builder)
     for layer in filter(lambda node: _can_be_fitted(builder, node), graph.flow):
         if builder.stored + math.prod(builder.param(layer).sizes) > _MOST_VALUES:
             continue

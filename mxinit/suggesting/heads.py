@@ -11,7 +11,7 @@ from ..graph.nodes import Node
 from ..replica.batch import Batch
 from ..training.loss_probe import LossProbe
 from .builder import SchemeBuilder
-from .walking import Walk, table_of
+from .layer_inputs import LayerInputs, table_of
 from .whitening import principal
 
 _MOST_VALUES = 1 << 25  # of all the inputs and outputs
@@ -23,7 +23,7 @@ _SHARE = {False: 0.45, True: 0.1}
 _MOST_GROWTH = 4  # of the weight over the formula's. It multiplies all the other layers' gradients
 
 
-def fit_head(builder: SchemeBuilder, walk: Walk, head: Node, key: bytes) -> None:
+def fit_head(builder: SchemeBuilder, walk: LayerInputs, head: Node, key: bytes) -> None:
     """Take part of a Newton step from the constant output, as far as held-out samples allow.
 
     The drawn weight stays along the directions in which the input hardly varies. There it adds no
@@ -71,7 +71,9 @@ def fit_head(builder: SchemeBuilder, walk: Walk, head: Node, key: bytes) -> None
         builder.fit(head.bias, level - mean @ matrix, why)
 
 
-def _inputs(walk: Walk, head: Node, width: int, units: int) -> tuple[list[Batch], list[np.ndarray]]:
+def _inputs(
+    walk: LayerInputs, head: Node, width: int, units: int
+) -> tuple[list[Batch], list[np.ndarray]]:
     """As many batches as there is room for, and for each the rows that the head reads."""
     batches, tables = [], []
     for batch, data in walk.inputs(head):
@@ -119,7 +121,7 @@ class _HeadLoss:
         return -gradient / np.maximum(curvature, curvature.mean() / 10)
 
     def _gradient(self, rows: np.ndarray, batches: list[Batch]) -> np.ndarray:
-        found = (self._probe.slope(self._as_output(rows), x)[1][self._head] for x in batches)
+        found = (self._probe.gradient(self._as_output(rows), x)[1][self._head] for x in batches)
         return np.concatenate([np.moveaxis(x, self._axis, -1).reshape(rows.shape) for x in found])
 
     def _as_output(self, rows: np.ndarray) -> dict[Node, np.ndarray]:

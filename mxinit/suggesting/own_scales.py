@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..arrays import standard_deviation
 from .builder import SchemeBuilder
-from .rescaling import Reached
+from .rescaling import LayerCall
 from .scales import restart
 
 _MOST_FACTOR = 4  # between the user's scale and the formula's, in one layer
@@ -40,7 +40,7 @@ def _read_by_heads(builder: SchemeBuilder, factors: dict[str, float]) -> dict[st
     """The RMS of each last layer's input, once the replica's weights have these factors."""
     sizes = {}
 
-    def decide(reached: Reached) -> dict[str, float]:
+    def decide(reached: LayerCall) -> dict[str, float]:
         name = reached.node.weight or ""
         if reached.node in builder.graph.heads:
             sizes[name] = reached.size

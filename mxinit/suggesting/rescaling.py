@@ -17,7 +17,7 @@ from ..replica.batch import Batch
 
 
 @dataclass(frozen=True)
-class Reached:
+class LayerCall:
     """A layer at the first use of its weight, before it is rescaled."""
 
     node: Node
@@ -40,7 +40,7 @@ class Rescaled:
 def rescale(
     replica: Replica,
     batch: Batch,
-    decide: Callable[[Reached], dict[str, float]],
+    decide: Callable[[LayerCall], dict[str, float]],
     own_loss: bool = True,
 ) -> dict[str, Rescaled]:
     """Multiply the replica's parameters by the factors that `decide` gives for each layer."""
@@ -52,7 +52,7 @@ def rescale(
             done[name].is_shared = True
         elif name:
             before = as_numpy(outputs[0]).astype(np.float64)
-            factors = decide(Reached(node, inputs, before, run, _size_read(node, inputs)))
+            factors = decide(LayerCall(node, inputs, before, run, _size_read(node, inputs)))
             if name in factors and node.product:
                 factors.update(dict.fromkeys(node.product.parts, factors[name]))
             if factors:
@@ -99,7 +99,7 @@ def scale_of(node: Node) -> str | None:
     return node.product.scale if node.product else node.weight
 
 
-def unit_variance(reached: Reached, kept: Collection[str]) -> tuple[str, dict[str, float]]:
+def unit_variance(reached: LayerCall, kept: Collection[str]) -> tuple[str, dict[str, float]]:
     """The factor s such that s * product + bias has variance 1, or why there is none.
 
     This is LSUV (Mishkin and Matas 2016), solved and not iterated.

@@ -26,7 +26,7 @@ from ..training.loss_probe import LossProbe
 from ..training.objective import backward, gradient_of, has_loss_layers
 from .builder import SEE_THROUGH, ZERO, SchemeBuilder
 from .choices import rounded
-from .rescaling import Reached, scale_of
+from .rescaling import LayerCall, scale_of
 
 _TOLERATED_DRIFT = 4  # in a layer's RMS, before it gets a gain of its own
 _MOST_CORRECTION = 100  # a signal that is further off than this was lost, not scaled
@@ -56,7 +56,7 @@ def wake_zeros(builder: SchemeBuilder) -> None:
 def standardize_features(builder: SchemeBuilder) -> None:
     """Centre and scale a first dense layer's input, if its features have units of their own."""
 
-    def decide(reached: Reached) -> dict[str, float]:
+    def decide(reached: LayerCall) -> dict[str, float]:
         if _is_first_dense_layer(builder, reached.node):
             _standardize(builder, reached)
         return {}
@@ -72,7 +72,7 @@ def _is_first_dense_layer(builder: SchemeBuilder, node: Node) -> bool:
     return is_ours and is_first and node.kind == "dense" and len(builder.calls[name]) == 1
 
 
-def _standardize(builder: SchemeBuilder, reached: Reached) -> None:
+def _standardize(builder: SchemeBuilder, reached: LayerCall) -> None:
     node = reached.node
     weight = builder.param(node)
     features = Features(reached.inputs[0], weight.block_shape()[2])
@@ -95,7 +95,7 @@ def scale_to_data(builder: SchemeBuilder) -> None:
         for node, size in builder.context.input_sizes().items():
             sizes_by_weight[node.weight].append(size)
 
-    def decide(reached: Reached) -> dict[str, float]:
+    def decide(reached: LayerCall) -> dict[str, float]:
         reached = _as_all_uses(reached, sizes_by_weight[reached.node.weight])
         node = reached.node
         name = scale_of(node) or ""
@@ -111,7 +111,7 @@ def scale_to_data(builder: SchemeBuilder) -> None:
     builder.context.rescale(decide)
 
 
-def _as_all_uses(reached: Reached, sizes: list[float]) -> Reached:
+def _as_all_uses(reached: LayerCall, sizes: list[float]) -> LayerCall:
     """The first use of a shared weight, as if it read as much as its uses do on average."""
     if len(sizes) < 2:
         return reached
@@ -122,7 +122,7 @@ def _as_all_uses(reached: Reached, sizes: list[float]) -> Reached:
     return replace(reached, size=reached.size * factor, output=reached.output * factor)
 
 
-def _first_recurrent(builder: SchemeBuilder, reached: Reached) -> dict[str, float]:
+def _first_recurrent(builder: SchemeBuilder, reached: LayerCall) -> dict[str, float]:
     name, size = reached.node.weight or "", reached.size
     layer = builder.params[name].layer
     if not size or abs(math.log(size)) < math.log(1.1) or name in builder.settled or not layer:
@@ -136,7 +136,7 @@ def _first_recurrent(builder: SchemeBuilder, reached: Reached) -> dict[str, floa
     return {name: 1 / size}
 
 
-def _first_layer(builder: SchemeBuilder, reached: Reached, name: str) -> dict[str, float]:
+def _first_layer(builder: SchemeBuilder, reached: LayerCall, name: str) -> dict[str, float]:
     node, size = reached.node, reached.size
     if isinstance(builder.choices[name].init, Standardized) or not size:
         return {}
@@ -149,7 +149,7 @@ def _first_layer(builder: SchemeBuilder, reached: Reached, name: str) -> dict[st
     return {name: factor}
 
 
-def _unit_response(builder: SchemeBuilder, reached: Reached, name: str) -> float:
+def _unit_response(builder: SchemeBuilder, reached: LayerCall, name: str) -> float:
     """The factor that undoes whatever a product does to its weight, such as scaling it."""
     product = reached.node.product
     if not product or product.is_plain:
@@ -161,7 +161,7 @@ def _unit_response(builder: SchemeBuilder, reached: Reached, name: str) -> float
     return meant / found if 0 < found < math.inf and not 0.8 < meant / found < 1.25 else 1
 
 
-def _later_layer(builder: SchemeBuilder, reached: Reached, name: str) -> dict[str, float]:
+def _later_layer(builder: SchemeBuilder, reached: LayerCall, name: str) -> dict[str, float]:
     factor = _unit_response(builder, reached, name)
     if factor != 1:
         builder.scale(name, rounded(factor, 1), "rescaled for what the layer does to its weight")

@@ -12,7 +12,7 @@ from ..replica import Replica, open_ready
 from ..replica.batch import Batch
 from ..schemes.scheme import Scheme
 from ..training.baseline import of_one_shape
-from ..training.feed import Item, one_or_many, read_items
+from ..training.batches import Item, one_or_many, read_items
 from ..training.objective import Loss
 from ..worker import in_worker
 from . import recipes, scales

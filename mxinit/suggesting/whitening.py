@@ -12,7 +12,7 @@ from ..arrays import root_mean_square as rms
 from ..graph.nodes import Node
 from ..sampling import Distribution, orthogonal, subkey
 from .builder import SchemeBuilder
-from .walking import Walk, table_of
+from .layer_inputs import LayerInputs, table_of
 
 _MOST_VALUES = 1 << 24  # in a layer's table
 # The output's size, as a share of the formula's; and before a norm layer, the weight's.
@@ -22,7 +22,9 @@ _ROWS = 4096  # that a narrow layer is fitted to
 _MOST_MISFIT = 2  # the factor by which the output's variance may differ on other samples
 
 
-def whiten(builder: SchemeBuilder, walk: Walk, layer: Node, key: bytes, usual_input: float) -> None:
+def whiten(
+    builder: SchemeBuilder, walk: LayerInputs, layer: Node, key: bytes, usual_input: float
+) -> None:
     """Fit a layer's weight and bias, if that holds on samples that it was not fitted to.
 
     Under the formulas alone, its input had an RMS of `usual_input`.
@@ -72,7 +74,7 @@ def whiten(builder: SchemeBuilder, walk: Walk, layer: Node, key: bytes, usual_in
         builder.fit(bias, offsets.reshape(-1), why)
 
 
-def _tables(walk: Walk, layer: Node, width: int) -> list[np.ndarray]:
+def _tables(walk: LayerInputs, layer: Node, width: int) -> list[np.ndarray]:
     """For each of enough batches, some of the rows that the layer reads."""
     wanted, tables = min(max(8 * width, _ROWS), _MOST_VALUES // width), []
     for _, data in walk.inputs(layer):

@@ -95,10 +95,10 @@ class LossProbe:
         """The mean loss on another batch of the same shape, if the outputs were `values`."""
         return self._objective(values, batch, recompute=True)[0].value()
 
-    def slope(self, values: Values, other: Batch | None = None) -> tuple[float, Values]:
+    def gradient(self, values: Values, other: Batch | None = None) -> tuple[float, Values]:
         """The mean loss at `values`, perhaps on an `other` batch, and its gradient."""
         if self._others and not other:
-            each = [self.slope(values, batch) for batch in (self._batch, *self._others)]
+            each = [self.gradient(values, batch) for batch in (self._batch, *self._others)]
             losses, gradients = zip(*each)
             mean = {node: np.mean([x[node] for x in gradients], axis=0) for node in values}
             return float(np.mean(losses)), mean
@@ -158,7 +158,7 @@ class LossProbe:
         # Not from zero itself, where Gluon's sigmoid cross-entropy has a wrong gradient.
         start = {name: np.full(1, 1e-3) for name in names}
         if self.has_one_label:  # as if one more sample had the other
-            tables = self._by_unit(self.slope(self.spread_out(start))[1])
+            tables = self._by_unit(self.gradient(self.spread_out(start))[1])
             shared = self._descend(start, {n: 2 * x.mean().reshape(1) for n, x in tables.items()})[
                 0
             ]
@@ -173,7 +173,7 @@ class LossProbe:
                     break
                 shared = nearer
         start, pulls = dict(shared), {}
-        for name, table in self._by_unit(self.slope(self.spread_out(shared))[1]).items():
+        for name, table in self._by_unit(self.gradient(self.spread_out(shared))[1]).items():
             pull, noise = table.sum(axis=1), table.var(axis=1).sum() * table.shape[1]
             pull -= pull.mean()
             if len(table) > 1 and 2 * noise < pull @ pull:
@@ -203,7 +203,7 @@ class LossProbe:
         seen: list[tuple[float, np.ndarray]] = []
 
         def at(point: np.ndarray) -> tuple[float, np.ndarray]:
-            value, slopes = self.slope(self.spread_out(dict(zip(start, np.split(point, ends)))))
+            value, slopes = self.gradient(self.spread_out(dict(zip(start, np.split(point, ends)))))
             tables = self._by_unit(slopes)
             slope = np.concatenate([tables[n].reshape(len(start[n]), -1).sum(1) for n in start])
             value -= pull @ (point - origin)
@@ -227,7 +227,7 @@ class LossProbe:
         The step is None if the loss never turns up again, as with classes. For a regression it
         leads to the targets.
         """
-        lowest, slopes = self.slope(start)
+        lowest, slopes = self.gradient(start)
         slopes = {node: slopes[node] for node in moved}
         size = math.sqrt(np.mean([np.mean(slope**2) for slope in slopes.values()]))
         if not 0 < size < math.inf:

@@ -67,7 +67,7 @@ def window(steps: int) -> slice:
     return slice(int(0.7 * steps), steps)
 
 
-def notches(rate: float, count: int) -> float:
+def shifted_rate(rate: float, count: int) -> float:
     """The learning rate `count` half decades away, on the scale 1, 3, 10 and so on."""
     place = round(2 * math.log10(rate or 1e-8)) + count
     return float(f"{3 if place % 2 else 1}e{place // 2}")
@@ -80,7 +80,7 @@ def search_rate(trial_at: Callable[[float], Trial | None], rate: float, steps: i
     """
     scores: dict[int, float] = {}
     place = best = 0
-    while abs(place) <= _MOST_NOTCHES and (trial := trial_at(notches(rate, place))):
+    while abs(place) <= _MOST_NOTCHES and (trial := trial_at(shifted_rate(rate, place))):
         # Rates that are too low to make any difference tie, and the way on from them is up.
         scores[place] = float(f"{trial.score(steps):.5g}")
         if not place:
@@ -98,4 +98,4 @@ def search_rate(trial_at: Callable[[float], Trial | None], rate: float, steps: i
             place = lowest - 2
         else:
             break
-    return notches(rate, best) if scores.get(best, math.inf) < math.inf else None
+    return shifted_rate(rate, best) if scores.get(best, math.inf) < math.inf else None

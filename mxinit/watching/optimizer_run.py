@@ -10,7 +10,7 @@ from mxnet import gluon
 from mxnet.ndarray import NDArray
 
 from ..arrays import arrays_in, count_values
-from ..diagnosis.checks import OF_THE_TRACE
+from ..diagnosis.checks import TRACE_CHECKS
 from ..diagnosis.history import UpdateMeter
 from ..diagnosis.run import Run
 from ..diagnosis.sample import Sample
@@ -90,7 +90,7 @@ class OptimizerRun:
         waiting, self._waiting = self._waiting, []
         first = self.run.first
         if waiting and first and not self.run.buffer.traces and first.step < waiting[0].step:
-            self.run.buffer.add(first.examined(OF_THE_TRACE)[0])
+            self.run.buffer.add(first.examined(TRACE_CHECKS)[0])
         for sample in waiting:
             self.run.add_trace(sample)
             if sample.step in self._updates:

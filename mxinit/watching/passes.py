@@ -24,7 +24,7 @@ from ..errors import cause
 from ..graph.nodes import from_json, to_json
 from ..replica.interception import install_stand_ins, listening, remove_stand_ins
 from ..schemes.hooks import wrapped
-from ..training.feed import own_batch
+from ..training.batches import own_batch
 from ..training.loss_layers import LossLayer
 from ..training.objective import layers_objective
 from .tape import Tape, has_custom_operator, hides_its_loss

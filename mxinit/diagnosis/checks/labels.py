@@ -10,16 +10,16 @@ import numpy as np
 from ...arrays import arrays_in, as_numpy
 from ...training.loss_probe import LossProbe, Values
 from .. import thresholds as limit
-from ..examination import Ending, Examination
 from ..findings import ERROR, WARNING, Finding
+from ..inspection import Inspection, LossAnalysis
 
 # By what share the loss changes with other labels.
 Change = Callable[[np.ndarray], float]
 
 
-def bad_label(exam: Examination) -> Finding | None:
+def bad_label(inspection: Inspection) -> Finding | None:
     """Labels that are not finite, or that the loss does not read as they are meant."""
-    end = exam.ending
+    end = inspection.loss_analysis
     if not end:
         return None
     labels = list(map(as_numpy, arrays_in(end.batch.label)))
@@ -33,29 +33,32 @@ def bad_label(exam: Examination) -> Finding | None:
     # Random outputs of a fitting size, on which a change to a label has to show.
     stream, size = np.random.RandomState(0), max(constant, 1) ** 0.5
     outputs, others = (
-        {n: x * (not end.bends) + size * stream.standard_normal(n.shape) for n, x in start.items()}
+        {
+            n: x * (not end.activations) + size * stream.standard_normal(n.shape)
+            for n, x in start.items()
+        }
         for _ in range(2)
     )
-    usual = end.tail.loss(outputs)
+    usual = end.probe.loss(outputs)
     for place, label in enumerate(labels) if math.isfinite(usual) else ():
 
         def change(other: np.ndarray, place: int = place) -> float:
-            return abs(end.tail.loss(outputs, {place: other}) - usual) / (abs(usual) or 1)
+            return abs(end.probe.loss(outputs, {place: other}) - usual) / (abs(usual) or 1)
 
         is_class = label.dtype.kind != "f" or not change(np.floor(label) + 0.25)
         fault = _no_class(end, label, change) if is_class else _out_of_reach(end, label)
         broadcast = _broadcast(end, label, change)
-        if broadcast and not math.isclose(end.tail.loss(others), usual, rel_tol=1e-5):
+        if broadcast and not math.isclose(end.probe.loss(others), usual, rel_tol=1e-5):
             fault = broadcast
         if fault:
             return Finding("bad_label", ERROR, end.layer, *fault)
-    slopes = end.tail.slope(outputs)[1]
+    slopes = end.probe.gradient(outputs)[1]
     if not any(slope.any() for slope in slopes.values()):  # which `no_gradient` reports
         return None
     return _unbounded_loss(end, slopes) or _nothing_to_learn(end, outputs, usual)
 
 
-def _broadcast(end: Ending, label: np.ndarray, change: Change) -> tuple[float, str] | None:
+def _broadcast(end: LossAnalysis, label: np.ndarray, change: Change) -> tuple[float, str] | None:
     """The loss reads the labels, but it makes no difference which sample has which."""
     if label.size % end.batch.size:  # some other array that the loss reads
         return None
@@ -70,7 +73,7 @@ def _broadcast(end: Ending, label: np.ndarray, change: Change) -> tuple[float, s
     )
 
 
-def _no_class(end: Ending, label: np.ndarray, change: Change) -> tuple[float, str] | None:
+def _no_class(end: LossAnalysis, label: np.ndarray, change: Change) -> tuple[float, str] | None:
     """The loss takes the labels as class numbers, and reads one of them as another."""
     low, high = float(label.min()), float(label.max())
     if not change(0 * label + (low == 0)):  # it does not read them at all
@@ -78,7 +81,7 @@ def _no_class(end: Ending, label: np.ndarray, change: Change) -> tuple[float, st
     if (label % 1).any():
         return high, "The loss takes class numbers, but the labels have fractions, which it drops."
     for value, other in ((high, high - 1), (low, 0)):
-        is_outside = value >= end.tail.units or value < 0
+        is_outside = value >= end.probe.units or value < 0
         if is_outside and not change(np.where(label == value, other, label)):
             return value, (
                 f"The labels run from {low:g} to {high:g}, but {end.layer} has no unit for class "
@@ -88,7 +91,7 @@ def _no_class(end: Ending, label: np.ndarray, change: Change) -> tuple[float, st
     return None
 
 
-def _out_of_reach(end: Ending, label: np.ndarray) -> tuple[float, str] | None:
+def _out_of_reach(end: LossAnalysis, label: np.ndarray) -> tuple[float, str] | None:
     """Targets that lie beyond the bound of the last activation."""
     margin = 0.05 * np.ptp(label)
     for node, (low, high) in end.bounds.items():
@@ -102,9 +105,9 @@ def _out_of_reach(end: Ending, label: np.ndarray) -> tuple[float, str] | None:
     return None
 
 
-def _unbounded_loss(end: Ending, slopes: Values) -> Finding | None:
+def _unbounded_loss(end: LossAnalysis, slopes: Values) -> Finding | None:
     near, far = (
-        end.tail.loss({node: -size * np.sign(slope) for node, slope in slopes.items()})
+        end.probe.loss({node: -size * np.sign(slope) for node, slope in slopes.items()})
         for size in (1e3, 1e4)
     )
     if not far < 5 * near < 0:
@@ -117,15 +120,15 @@ def _unbounded_loss(end: Ending, slopes: Values) -> Finding | None:
     return Finding("bad_label", ERROR, end.layer, far, message)
 
 
-def _nothing_to_learn(end: Ending, outputs: Values, usual: float) -> Finding | None:
+def _nothing_to_learn(end: LossAnalysis, outputs: Values, usual: float) -> Finding | None:
     """The labels differ, and still one constant is the best output for every sample."""
     start, constant = end.constant
-    if end.bends or end.tail.has_one_label:
+    if end.activations or end.probe.has_one_label:
         return None
-    if sum(np.abs(slope).sum() for slope in end.tail.slope(start)[1].values()) > 1e-3:
+    if sum(np.abs(slope).sum() for slope in end.probe.gradient(start)[1].values()) > 1e-3:
         return None
     # A loss that compares the samples is flat there too, but falls lower from random `outputs`.
-    lowest = end.tail.floor(outputs, -math.inf)
+    lowest = end.probe.floor(outputs, -math.inf)
     if not math.isclose(lowest, constant, abs_tol=1e-3 * abs(usual - constant)):
         return None
     message = (
@@ -135,17 +138,17 @@ def _nothing_to_learn(end: Ending, outputs: Values, usual: float) -> Finding | N
     return Finding("bad_label", ERROR, end.layer, constant, message)
 
 
-def limited_output(exam: Examination) -> Finding | None:
+def limited_output(inspection: Inspection) -> Finding | None:
     """A last activation that keeps the loss up, even if each sample chooses its output freely."""
-    end = exam.ending
-    if not end or end.tail.has_one_label or not end.bends or end.batch.label is None:
+    end = inspection.loss_analysis
+    if not end or end.probe.has_one_label or not end.activations or end.batch.label is None:
         return None
-    (start, constant), node = end.constant, end.bends[-1]
+    (start, constant), node = end.constant, end.activations[-1]
     is_rectifier = bool(node.curve and node.curve.is_rectifier)
     share = (
         limit.MOST_FLOOR_OF_A_CLIP if is_rectifier and _is_clipped(end.free) else limit.MOST_FLOOR
     )
-    reached = end.tail.floor(end.tail.now, share * constant)
+    reached = end.probe.floor(end.probe.now, share * constant)
     if not 0 < share * constant < reached:
         return None
     possible = end.free.floor(end.free.now, -constant)
@@ -156,7 +159,7 @@ def limited_output(exam: Examination) -> Finding | None:
     if not reached > bar > possible:
         return None
     if node.kind != "softmax" and not is_rectifier:  # or it only began on a flat end
-        reached = min(reached, end.tail.floor(start, bar))
+        reached = min(reached, end.probe.floor(start, bar))
     message = (
         f"Behind {end.names[node]}, the loss cannot fall below {reached:.3g}; without it, it "
         f"could reach {possible:.2g}. Remove that {node.activation or node.kind}. Gluon's "
@@ -170,23 +173,23 @@ def limited_output(exam: Examination) -> Finding | None:
 
 def _is_clipped(free: LossProbe) -> bool:
     """Whether the loss wants most outputs that are zero to be lower still, as with logits."""
-    slopes = free.slope(free.now)[1]
+    slopes = free.gradient(free.now)[1]
     at_zero = np.concatenate([slopes[node][values == 0] for node, values in free.now.items()])
     return bool(at_zero.size and np.mean(at_zero > 0) > 0.5)
 
 
-def high_loss(exam: Examination) -> Finding | None:
+def high_loss(inspection: Inspection) -> Finding | None:
     """A loss that starts far above that of the best constant output."""
-    end = exam.ending
-    if not end or end.tail.has_one_label:
+    end = inspection.loss_analysis
+    if not end or end.probe.has_one_label:
         return None
     loss, constant = end.trace.loss or 0, end.constant[1]
     if not loss > end.above_a_constant(0.5):
         return None
-    now, best = end.tail.now, end.constant[0]
+    now, best = end.probe.now, end.constant[0]
     is_offset = all(node.kind != "embedding" for node in now) and end.is_offset
     offset = max(abs(x.mean() - best[node].mean()) for node, x in now.items())
-    is_far = is_offset and offset > limit.FAR_LABELS and not end.bends
+    is_far = is_offset and offset > limit.FAR_LABELS and not end.activations
     if not (is_far or loss > end.above_a_constant(limit.HIGH_LOSS)):
         return None
     advice = f"The output of {end.layer} is far from the labels. Try mxinit.suggest."

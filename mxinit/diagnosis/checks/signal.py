@@ -11,28 +11,28 @@ from ...recording.outputs import outputs_of
 from ...recording.statistics import share_of_one_feature
 from ...recording.trace import LayerStats, ParamStats
 from .. import thresholds as limit
-from ..examination import Examination, Route
 from ..findings import ERROR, WARNING, Finding
+from ..inspection import Inspection, SignalPath
 
 _LARGER = "Use larger weights: Kaiming() before ReLU, Orthogonal() before tanh, or mxinit.suggest."
 _SMALLER = "Use smaller weights, start residual branches at zero, or use mxinit.suggest."
 
 
 def _on_each_route(
-    check: Callable[[Route], Finding | None],
-) -> Callable[[Examination], Finding | None]:
+    check: Callable[[SignalPath], Finding | None],
+) -> Callable[[Inspection], Finding | None]:
     """The check of all outputs. An error comes before a warning."""
 
     @wraps(check)
-    def on_each(exam: Examination) -> Finding | None:
-        found = filter(None, map(check, exam.routes))
+    def on_each(inspection: Inspection) -> Finding | None:
+        found = filter(None, map(check, inspection.paths))
         return min(found, key=lambda finding: finding.severity != ERROR, default=None)
 
     return on_each
 
 
 @_on_each_route
-def exploding_signal(route: Route) -> Finding | None:
+def exploding_signal(route: SignalPath) -> Finding | None:
     """The first layer whose signal is too large, if that lasts to the end."""
     end = _first(route.body[-1:], lambda x: route.signal(x) > limit.MOST_SIGNAL)
     if not end:
@@ -50,7 +50,7 @@ def exploding_signal(route: Route) -> Finding | None:
 
 
 @_on_each_route
-def vanishing_signal(route: Route) -> Finding | None:
+def vanishing_signal(route: SignalPath) -> Finding | None:
     """The first layer whose values are too small, if that lasts to the end."""
     end = _first(route.body[-1:], lambda x: route.signal(x) < limit.LEAST_SIGNAL)
     if not end or _rms(end) >= limit.LEAST_SIGNAL / limit.LEAST_SHARE:
@@ -66,7 +66,7 @@ def vanishing_signal(route: Route) -> Finding | None:
 
 
 @_on_each_route
-def collapsed(route: Route) -> Finding | None:
+def collapsed(route: SignalPath) -> Finding | None:
     """The first layer that gives all inputs nearly the same output, if that lasts to the end."""
 
     def is_alike(x: LayerStats) -> bool:
@@ -87,7 +87,7 @@ def collapsed(route: Route) -> Finding | None:
 
 
 @_on_each_route
-def alike_tokens(route: Route) -> Finding | None:
+def alike_tokens(route: SignalPath) -> Finding | None:
     """The first layer at which the positions of a sequence have become nearly the same."""
 
     def share(x: LayerStats) -> float:
@@ -107,7 +107,7 @@ def alike_tokens(route: Route) -> Finding | None:
 
 
 @_on_each_route
-def constant_output(route: Route) -> Finding | None:
+def constant_output(route: SignalPath) -> Finding | None:
     """A function after the last layer that turns every input into the same output."""
     if not (route.is_varied and route.tail and route.tail[0].signal):
         return None
@@ -122,7 +122,7 @@ def constant_output(route: Route) -> Finding | None:
 
 
 @_on_each_route
-def dead_units(route: Route) -> Finding | None:
+def dead_units(route: SignalPath) -> Finding | None:
     """The first rectifier that is mostly dead."""
     layer = _first(route.layers, lambda x: x.is_rectifier and x.dead > limit.MOST_DEAD)
     return dead_layer(layer) if layer else None
@@ -142,7 +142,7 @@ def dead_layer(layer: LayerStats) -> Finding:
 
 
 @_on_each_route
-def saturated(route: Route) -> Finding | None:
+def saturated(route: SignalPath) -> Finding | None:
     """The first bounded activation, or attention, that sits on its flat ends."""
     attention = [x for x in route.trace.layers if x.kind == "softmax" and x.is_hidden]
     layers = [x for x in (*route.layers, *attention) if x.kind != "softmax" or x.is_hidden]
@@ -163,7 +163,7 @@ def saturated(route: Route) -> Finding | None:
 
 
 @_on_each_route
-def duplicate_units(route: Route) -> Finding | None:
+def duplicate_units(route: SignalPath) -> Finding | None:
     """The first hidden layer most of whose units are copies of each other."""
     layer = _first(route.hidden, lambda x: x.kind in WEIGHTED and x.copies > limit.MOST_COPIES)
     if not layer:
@@ -177,7 +177,7 @@ def duplicate_units(route: Route) -> Finding | None:
 
 
 @_on_each_route
-def gradient_through_depth(route: Route) -> Finding | None:
+def gradient_through_depth(route: SignalPath) -> Finding | None:
     """The gradient at the first layer, against that at the last hidden one."""
     layers = [layer for layer in route.body if layer.grad_norm is not None]
     if not layers or not layers[-1].grad_norm:
@@ -204,12 +204,12 @@ def gradient_through_depth(route: Route) -> Finding | None:
     return Finding(kind, WARNING, layer.name, ratios[layer], message)
 
 
-def one_feature(exam: Examination) -> Finding | None:
+def one_feature(inspection: Inspection) -> Finding | None:
     """Weights that lean one way, so that by the end all units follow a single feature.
 
     That alone is no fault: the input may have just one, and a trained net may need no more.
     """
-    replica, seen = exam.replica, exam.seen
+    replica, seen = inspection.replica, inspection.seen
 
     def leans(param: ParamStats) -> bool:
         by_chance = limit.LEAN_BY_CHANCE / math.sqrt(replica.weights[param.name].size)
@@ -219,11 +219,15 @@ def one_feature(exam: Examination) -> Finding | None:
     leaning = {param.layer: param for param in filter(leans, seen.trace.params)}
     nodes = {name: node for node, name in seen.names.items()}
     suspects = {}
-    for route in exam.routes:
+    for route in inspection.paths:
         first = next((leaning[x.name] for x in route.hidden if x.name in leaning), None)
         if first and route.body:
             suspects[nodes[route.body[-1].name]] = first
-    outputs = outputs_of(replica, exam.batch, exam.own_loss, list(suspects)) if suspects else {}
+    outputs = (
+        outputs_of(replica, inspection.batch, inspection.own_loss, list(suspects))
+        if suspects
+        else {}
+    )
     for end, values in outputs.items():
         param = suspects[end]
         share = share_of_one_feature(values, *seen.axes[end])

@@ -7,13 +7,13 @@ import math
 from ...arrays import arrays_in, as_numpy, is_float, root_mean_square
 from ...replica.batch import Batch
 from .. import thresholds as limit
-from ..examination import Examination
 from ..findings import ERROR, WARNING, Finding
+from ..inspection import Inspection
 
 
-def non_finite(exam: Examination) -> Finding | None:
+def non_finite(inspection: Inspection) -> Finding | None:
     """Where NaN or infinity begins: in the data, a parameter, an output, the loss or a gradient."""
-    trace = exam.trace
+    trace = inspection.trace
 
     def found(layer: str, value: float, message: str, source: str = "layer") -> Finding:
         return Finding("non_finite", ERROR, layer, value, message, source=source)
@@ -51,9 +51,9 @@ def non_finite(exam: Examination) -> Finding | None:
     return None
 
 
-def blank_data(exam: Examination) -> Finding | None:
+def blank_data(inspection: Inspection) -> Finding | None:
     """Data that is all zeros, or the same for samples whose labels differ."""
-    trace, batch = exam.trace, exam.batch
+    trace, batch = inspection.trace, inspection.batch
     if batch.is_varied:
         return None
     labels = (as_numpy(x) for x in arrays_in(batch.label) if x.shape[:1] == (batch.size,))
@@ -73,9 +73,9 @@ def blank_data(exam: Examination) -> Finding | None:
     return Finding("unscaled_input", ERROR, trace.layers[0].name, 0, message)
 
 
-def unscaled_input(exam: Examination) -> Finding | None:
+def unscaled_input(inspection: Inspection) -> Finding | None:
     """Features that are far from unit scale, or from each other's, whatever the weights are."""
-    trace, batch = exam.trace, exam.batch
+    trace, batch = inspection.trace, inspection.batch
     for read in trace.inputs:
         if read.ratio > limit.MOST_FEATURE_RATIO:
             value = read.ratio

@@ -19,17 +19,22 @@ from ...replica.batch import Batch
 from ...training.optimizer import OptimizerSpec
 from ...training.steps import Training
 from .. import thresholds as limit
-from ..examination import Examination
 from ..findings import ERROR, WARNING, Finding
+from ..inspection import Inspection
 from .signal import collapsed, dead_layer, dead_units, vanishing_signal
 
 _SIGNAL_LOST = (dead_units, vanishing_signal, collapsed)
 _LAYOUT = "A recurrent layer's default layout is TNC: for (batch, time, features), pass 'NTC'."
 
 
-def no_gradient(exam: Examination) -> Finding | None:
+def no_gradient(inspection: Inspection) -> Finding | None:
     """Weights that get no gradient, even after a few steps in which a zero could wake up."""
-    replica, seen, trace, graph = exam.replica, exam.seen, exam.trace, exam.replica.graph
+    replica, seen, trace, graph = (
+        inspection.replica,
+        inspection.seen,
+        inspection.trace,
+        inspection.replica.graph,
+    )
     if trace.params and not any(param.trainable for param in trace.params):
         message = "No parameter is trainable: all have grad_req='null' or lr_mult=0, or are fixed."
         return Finding("no_gradient", ERROR, trace.layers[0].name, len(trace.params), message)
@@ -39,9 +44,11 @@ def no_gradient(exam: Examination) -> Finding | None:
     weights = (p for p in trace.params if p.trainable and replica.declared[p.name].role == "weight")
     idle = {param.name: param for param in weights if not param.grad_norm}
     # Where the signal is lost, that says why there is no gradient.
-    if not idle or any((lost := check(exam)) and lost.severity == ERROR for check in _SIGNAL_LOST):
+    if not idle or any(
+        (lost := check(inspection)) and lost.severity == ERROR for check in _SIGNAL_LOST
+    ):
         return None
-    for name in _woken(exam) if seen.is_differentiable else ():
+    for name in _woken(inspection) if seen.is_differentiable else ():
         idle.pop(name, None)
     if not idle:
         return None
@@ -74,13 +81,16 @@ def no_gradient(exam: Examination) -> Finding | None:
     return Finding("no_gradient", severity, first.layer or first.path, len(idle), message)
 
 
-def _woken(exam: Examination) -> set[str]:
-    replica, loss = exam.replica, exam.loss if exam.trace.loss is not None else _projection
+def _woken(inspection: Inspection) -> set[str]:
+    replica, loss = (
+        inspection.replica,
+        inspection.loss if inspection.trace.loss is not None else _projection,
+    )
     optimizer_spec = OptimizerSpec(replica.model, mx.optimizer.Adam(epsilon=1e-30))
     training = Training(replica, loss, replica.weights, optimizer_spec, limit.WAKING_RATE)
     woken: set[str] = set()
     for step in range(1, limit.MOST_WAKING_STEPS + 1):
-        training.step(exam.batch)
+        training.step(inspection.batch)
         count = len(woken)
         woken.update(name for name, slope in training.gradients.items() if as_numpy(slope).any())
         # Zero layers wake up one after the other.
@@ -96,12 +106,12 @@ def _projection(result: Any, *_: Any) -> list[NDArray]:
     return [head * classic(seed) for head, seed in zip(*project(result))]
 
 
-def fixed_statistics(exam: Examination) -> Finding | None:
+def fixed_statistics(inspection: Inspection) -> Finding | None:
     """A norm layer that trains on running statistics which are still those of its initializer."""
-    for node, name in exam.seen.names.items():
-        if node.kind == "norm" and not node.normalizes and exam.trace[name].grad_norm != 0:
+    for node, name in inspection.seen.names.items():
+        if node.kind == "norm" and not node.normalizes and inspection.trace[name].grad_norm != 0:
             mean, variance = (
-                as_numpy(exam.replica.weights[node.params_at(i)[0].name]) for i in (3, 4)
+                as_numpy(inspection.replica.weights[node.params_at(i)[0].name]) for i in (3, 4)
             )
             if not mean.any() and (variance == 1).all():
                 message = (
@@ -113,9 +123,14 @@ def fixed_statistics(exam: Examination) -> Finding | None:
     return None
 
 
-def mixed_samples(exam: Examination) -> Finding | None:
+def mixed_samples(inspection: Inspection) -> Finding | None:
     """The first layer at which changing one sample changes the others."""
-    replica, batch, own_loss, seen = exam.replica, exam.batch, exam.own_loss, exam.seen
+    replica, batch, own_loss, seen = (
+        inspection.replica,
+        inspection.batch,
+        inspection.own_loss,
+        inspection.seen,
+    )
     first = arrays_in(batch.inputs)[0]
     axis = _sample_axis(replica, seen, first.shape)
     values = np.moveaxis(first.asnumpy(), axis, 0) if first.stype == "default" else np.zeros(0)
@@ -153,12 +168,17 @@ def mixed_samples(exam: Examination) -> Finding | None:
     return Finding("mixed_samples", WARNING, name, float(share), message)
 
 
-def recurs_across_samples(exam: Examination) -> Finding | None:
+def recurs_across_samples(inspection: Inspection) -> Finding | None:
     """A time-major recurrent layer whose data has an order only along its other axis.
 
     With an output for each position, the shapes fit either layout, and only the data can tell.
     """
-    replica, batch, own_loss, seen = exam.replica, exam.batch, exam.own_loss, exam.seen
+    replica, batch, own_loss, seen = (
+        inspection.replica,
+        inspection.batch,
+        inspection.own_loss,
+        inspection.seen,
+    )
     layer = next((node for node in seen.names if node.op == "RNN"), None)
     shape = arrays_in(batch.inputs)[0].shape
     if not layer or batch.sample_axis or not _sample_axis(replica, seen, shape):

@@ -16,7 +16,7 @@ from ..replica.batch import Batch
 from ..worker import check_cancelled
 
 
-class Walk:
+class LayerInputs:
     """A batch goes on only when it is asked for, and holds only what later nodes read.
 
     So the large maps of early layers, of which a few batches have enough, never add up.

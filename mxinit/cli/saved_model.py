@@ -26,7 +26,7 @@ _FEW = 128  # samples, which are enough to show the shapes
 
 
 @dataclass(frozen=True)
-class Job:
+class SavedModel:
     """`missing` has the paths of the parameters that `--params` did not hold."""
 
     net: gluon.Block
@@ -49,7 +49,7 @@ class Job:
         ]
 
 
-def read_job(args: Namespace, most_rows: int) -> Job:
+def read_saved_model(args: Namespace, most_rows: int) -> SavedModel:
     """Load what `args` names, and check that it fits together. Files give `most_rows` samples."""
     net, inputs, loss_layer = load_model(args.model)
     shapes = getattr(args, "shape", [])
@@ -89,7 +89,7 @@ def read_job(args: Namespace, most_rows: int) -> Job:
     constants = any(param.role == "constant" for param in open_model(net).declared().values())
     for path in exported_params(args.model)[-1:] if constants and not args.params else ():
         load_params(net, path, few, only_constants=True)  # a symbol has only their names
-    return Job(net, data, label, loss or None, missing)
+    return SavedModel(net, data, label, loss or None, missing)
 
 
 def _is_one_hot(label: np.ndarray) -> bool:

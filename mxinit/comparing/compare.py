@@ -10,7 +10,7 @@ from typing import Any
 
 from ..arrays import arrays_in
 from ..diagnosis.diagnose import without_training
-from ..diagnosis.examination import Examination
+from ..diagnosis.inspection import Inspection
 from ..errors import MxinitError, integer, number
 from ..model import Model, open_model
 from ..progress import progress
@@ -20,14 +20,14 @@ from ..suggesting.context import InitContext
 from ..suggesting.fitting import MOST_SAMPLES
 from ..suggesting.keeping import ALL_KEPT, keeps_everything
 from ..training.baseline import learns
+from ..training.batches import Item, read_items
 from ..training.epochs import SeenRows
-from ..training.feed import Item, read_items
 from ..training.objective import Loss, require_objective
 from ..training.optimizer import OptimizerSpec
 from ..training.task import Task
 from ..training.trials import Trial
 from ..worker import in_worker
-from .candidates import candidates, given_inits, own_start
+from .candidates import candidates, given_inits, own_candidate
 from .comparison import Comparison
 from .race import Entry, Race
 
@@ -64,7 +64,7 @@ def compare(
     longest = steps // min(pairs, 4)
     items = read_items(target, batches, loss is not None, longest, 0 if given else MOST_SAMPLES)
     target = open_ready(model, items[0][0])
-    return _Contest(given, rates, steps, longest, seed).run(
+    return _ModelRunner(given, rates, steps, longest, seed).run(
         target, items, loss, optimizer_spec, keep
     )
 
@@ -87,7 +87,7 @@ def _first_epoch(batches: list[Batch]) -> list[Batch]:
     return new if len(new) >= _LEAST_BATCHES else batches
 
 
-class _Contest:
+class _ModelRunner:
     def __init__(
         self, given: dict[str, Any] | None, rates: list[float], steps: int, longest: int, seed: int
     ) -> None:
@@ -126,7 +126,7 @@ class _Contest:
     def _winner(self, optimizer_spec: OptimizerSpec) -> Trial | None:
         names = [name for name in self._inits if name not in self._errors]
         rates = self._rates if optimizer_spec.has_rate else self._rates[:1] or [optimizer_spec.rate]
-        own_name = own_start(self._inits)
+        own_name = own_candidate(self._inits)
         has_own_rate = not rates or (optimizer_spec.has_rate and optimizer_spec.is_rate_given)
         own = (
             Entry(own_name, optimizer_spec.rate if has_own_rate else rates[0]) if own_name else None
@@ -152,7 +152,7 @@ class _Contest:
         diagnosis = None
         if not does_learn:
             context.replica.restart(self._values(rows[0].name))
-            diagnosis = without_training(Examination(context.replica, context.batch, context.loss))
+            diagnosis = without_training(Inspection(context.replica, context.batch, context.loss))
         measure = "training loss" if task.may_be_by_heart else "unseen loss"
         measures = dict.fromkeys(race.rounds, measure)
         notes = tuple(self._notes(winner))

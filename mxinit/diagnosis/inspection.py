@@ -18,7 +18,7 @@ from ..training.loss_probe import LossProbe, Values
 from ..training.objective import Loss, hybridized
 
 
-class Examination:
+class Inspection:
     """A replica with its present weights, on one batch. `skipped` says what cannot be checked."""
 
     def __init__(self, replica: Replica, batch: Batch, loss: Loss | None) -> None:
@@ -26,17 +26,17 @@ class Examination:
         self.seen = Recording(replica, batch, loss)
         self.trace = self.seen.trace
         self.skipped: list[str] = []
-        self.routes = [Route(names, self.trace, batch.is_varied) for names in self.trace.paths]
+        self.paths = [SignalPath(names, self.trace, batch.is_varied) for names in self.trace.paths]
 
     @cached_property
-    def ending(self) -> Ending | None:
+    def loss_analysis(self) -> LossAnalysis | None:
         """The end of the net, if there is a loss."""
         if self.trace.loss is None or not self.seen.has_heads:
             return None
-        return Ending(self.replica, self.batch, hybridized(self.loss), self.seen)
+        return LossAnalysis(self.replica, self.batch, hybridized(self.loss), self.seen)
 
 
-class Route:
+class SignalPath:
     """The layers on the way to one output. The last weighted one may be zero on purpose.
 
     `body` has those before it, less pooling, which averages signal away by design, and less those
@@ -58,7 +58,7 @@ class Route:
         return layer.signal if self.is_varied and layer.signal is not None else layer.std
 
 
-class Ending:
+class LossAnalysis:
     """The last layers, what follows them, and the loss."""
 
     def __init__(self, replica: Replica, batch: Batch, loss: Loss | None, seen: Recording) -> None:
@@ -68,31 +68,33 @@ class Ending:
         read = set(upstream(self.heads))
         labels = [node for node in graph.flow if node.op == "null" and node not in read]
         after = graph.downstream(self.heads) - graph.downstream(labels)  # the rest is the loss
-        bends = [node for node in after if node.kind in ("activation", "softmax")]
+        activations = [node for node in after if node.kind in ("activation", "softmax")]
         #: The last activations, if any come after the last layers.
-        inner = set(upstream(source for node in bends for source in node.inputs))
-        self.bends = [node for node in graph.flow if node in bends and node not in inner]
-        self.bounds = {node: node.curve.bounds for node in self.bends if node.curve}
+        inner = set(upstream(source for node in activations for source in node.inputs))
+        self.activations = [
+            node for node in graph.flow if node in activations and node not in inner
+        ]
+        self.bounds = {node: node.curve.bounds for node in self.activations if node.curve}
         self.bounds.update({n: (0, 1) for n in graph.outputs if n.op == "LogisticRegressionOutput"})
-        self.tail = LossProbe(replica, batch, loss, self.heads)
-        self._tail_from = partial(LossProbe, replica, batch, loss)
+        self.probe = LossProbe(replica, batch, loss, self.heads)
+        self._probe_from = partial(LossProbe, replica, batch, loss)
         self.layer = seen.names[self.heads[-1]]
 
     @cached_property
     def free(self) -> LossProbe:
         """The loss as a function of the last activations' outputs, as if they could be anything."""
-        return self._tail_from(self.bends)
+        return self._probe_from(self.activations)
 
     @cached_property
     def constant(self) -> tuple[Values, float]:
         """The best constant output, and its loss."""
-        constants, value = self.tail.best_constant(per_unit=False)
-        return self.tail.spread_out(constants), value
+        constants, value = self.probe.best_constant(per_unit=False)
+        return self.probe.spread_out(constants), value
 
     @cached_property
     def is_offset(self) -> bool:
         """Whether the loss is above a constant's more for the outputs' level than their spread."""
-        level = self.tail.loss({n: np.full(x.shape, x.mean()) for n, x in self.tail.now.items()})
+        level = self.probe.loss({n: np.full(x.shape, x.mean()) for n, x in self.probe.now.items()})
         return level > ((self.trace.loss or 0) + self.constant[1]) / 2
 
     def above_a_constant(self, times: float) -> float:

@@ -21,7 +21,7 @@ from .filling import Filler, Resolved, is_same
 from .loading import LOADED
 from .resolver import Assignment, Resolver
 from .rule import RuleSet, checkpoints_in, rules_of
-from .sites import GluonSite, Site, Visit, present
+from .scopes import GluonScope, InitCall, InitScope, present
 
 _BIND = "pass scheme.bind(model), or call mxinit.initialize(model, scheme)"
 _NO_MODEL: dict[str, Param] = {}
@@ -31,73 +31,75 @@ def serve(init: Initializer, desc: str, array: NDArray, is_own: bool) -> None:
     """Fill `array` on behalf of `init`, which `is_own` if MXNet has it from the layer."""
     if isinstance(desc, Resolved):
         return desc.on_init_weight(array) if is_own else desc.on_call(array)
-    visit = present.visit
-    if visit is None or desc not in visit.names:  # a direct call
-        visit = Visit(Site())
-    visit.is_ours = True
-    return _Call(init, desc, array, is_own, visit).run()
+    init_call = present.init_call
+    if init_call is None or desc not in init_call.names:  # a direct call
+        init_call = InitCall(InitScope())
+    init_call.is_ours = True
+    return _Call(init, desc, array, is_own, init_call).run()
 
 
 class _Call:
-    def __init__(self, init: Initializer, desc: str, array: NDArray, is_own: bool, visit: Visit):
+    def __init__(
+        self, init: Initializer, desc: str, array: NDArray, is_own: bool, init_call: InitCall
+    ):
         self._entry, self._name, self._array = init, str(desc), array
-        self._is_own, self._visit, self._site = is_own, visit, visit.site
+        self._is_own, self._init_call, self._scope = is_own, init_call, init_call.scope
         self._scheme: Any = init
         seed = None
         if isinstance(init, BoundScheme):
             if self._name not in init.names:
                 raise MxinitError(f"{desc} is not in the model that the scheme was bound to")
-            self._scheme, seed, self._site = init.scheme, init.seed, init.site or visit.site
+            self._scheme, seed, self._scope = init.scheme, init.seed, init.scope or init_call.scope
         self._own = init if is_own else getattr(desc, "attrs", {}).get("__init__") or None
         entered = "_init_weight" if is_own else "__call__"
-        is_new = isinstance(visit.site, GluonSite)
+        is_new = isinstance(init_call.scope, GluonScope)
         self._fill = Filler(init, seed, self._array_of, entered, is_new)
 
     def run(self) -> None:
-        name, visit = self._name, self._visit
+        name, init_call = self._name, self._init_call
         if not self._is_own:
-            self._site.fit_to(self._scheme)
+            self._scope.fit_to(self._scheme)
         assignments = self._assignments(name)
-        old = visit.old().get(name) if any(a.keeps for a in assignments) else None
+        old = init_call.old().get(name) if any(a.keeps for a in assignments) else None
         first = assignments[0]
         is_early = old is None and getattr((first.base or first).init, "needs_weight", False)
         if first.origin == "waiting" or (is_early and self._may_wait(first.param)):
             assert first.param.layer
-            self._site.waiting[first.param.layer.weight] = name
+            self._scope.waiting[first.param.layer.weight] = name
             set_all(self._array, 0)
         else:
             self._fill(assignments, self._array, old)
         self._fill_waiting_bias()
-        (visit.rewritten if old is None else visit.kept).add(name)
+        (init_call.rewritten if old is None else init_call.kept).add(name)
         draws = (a.origin == "waiting" or is_draw(a.init) for a in assignments)
-        visit.is_drawn[name] = all(draws)
+        init_call.is_drawn[name] = all(draws)
         if self._entry._describe:
             text = self._entry._describe(self._array)
             logging.info("Initialized %s as %s: %s", name, first.origin, text)
 
     def _array_of(self, name: str) -> NDArray | None:
-        return self._array if name == self._name else self._site.array(name)
+        return self._array if name == self._name else self._scope.array(name)
 
     def _resolver(self, params: dict[str, Param], in_order: bool = False) -> Resolver:
         whole = None if self._is_own else self._scheme
         key = (self._is_own, params is _NO_MODEL, in_order)
-        resolver = self._site.resolvers.get(key)
+        resolver = self._scope.resolvers.get(key)
         if not (resolver and resolver.params is params and is_same(resolver.init, whole)):
             # Under a plain initializer, a layer's stock one goes on drawing from MXNet's stream.
             is_plain = not isinstance(self._scheme, (RuleSet, Pretrained))
             read_own = as_stock_does if is_plain else as_initializer
-            files = self._visit.site.files
-            resolver = Resolver(whole, params, self._site.default_scale, read_own, files)
-            if params and self._site.is_certain and present.requires_matches:
+            files = self._init_call.scope.files
+            resolver = Resolver(whole, params, self._scope.default_scale, read_own, files)
+            if params and self._scope.is_certain and present.requires_matches:
                 resolver.require_matches(positional=resolver.is_ordered)
-            self._site.resolvers[key] = resolver
+            self._scope.resolvers[key] = resolver
         return resolver
 
     def _as_it_is(self, known: Param) -> Param:
         """The requested parameter as it is now, with what is `known` of its layer."""
         own = self._own
         # Gluon passes the whole-model initializer as the own one of a parameter that has none.
-        if own is self._visit.default and known.own_init is not own:
+        if own is self._init_call.default and known.own_init is not own:
             own = None
         own = self._scheme if self._is_own and own else own or known.own_init
         role = "weight" if own and known.role == "input" else known.role
@@ -108,7 +110,7 @@ class _Call:
 
     def _assignments(self, name: str) -> list[Assignment]:
         """What the parameter `name`, which is the requested one or its bias, is to get."""
-        bare, is_requested = self._site.bare(name, self._own), name == self._name
+        bare, is_requested = self._scope.bare(name, self._own), name == self._name
         bare = self._as_it_is(bare) if is_requested else bare
         resolver = self._resolver(_NO_MODEL)
         sources = resolver.sources_for(bare)
@@ -134,7 +136,7 @@ class _Call:
     def _look(self, bare: Param, rules: list[Any], in_order: bool) -> tuple[Resolver, Param]:
         """The resolver for the model, and the parameter with its layer."""
         by_layer = any(rule.layer or rule.role for _, rule in rules)
-        params = self._site.described(None if by_layer and not in_order else bare.name, in_order)
+        params = self._scope.described(None if by_layer and not in_order else bare.name, in_order)
         param = params.get(bare.name, bare)
         is_requested = bare.name == self._name
         return self._resolver(params, in_order), self._as_it_is(param) if is_requested else param
@@ -142,7 +144,7 @@ class _Call:
     def _needs_a_look(self, chosen: Assignment) -> bool:
         """Whether the model has anything to add to a choice that was made without it."""
         param = chosen.param
-        if param.role.startswith("running") and self._site.has_frozen:
+        if param.role.startswith("running") and self._scope.has_frozen:
             return True
         # A vector with a free name may be a bias, or all the matrices of a fused RNN.
         is_open = param.own_init is None or str(param.own_init).startswith('["fusedrnn"')
@@ -160,7 +162,7 @@ class _Call:
     def _unknown(self, resolver: Resolver, param: Param, rules: list[Any]) -> str:
         """Why it cannot be said whether some rule is for `param`, or nothing."""
         for label, rule in rules:
-            if param.name not in resolver.params or not self._site.is_certain:
+            if param.name not in resolver.params or not self._scope.is_certain:
                 if rule.path or rule.is_positional or (rule.layer and not resolver.params):
                     return f"{label} needs the model, and no one model holds {param.name}: {_BIND}"
             elif rule.is_positional and not resolver.is_ordered and rule.may_match(param):
@@ -175,14 +177,14 @@ class _Call:
         """Whether `param` is a bias whose weight we will be asked for later."""
         weight = param.layer.weight if param.layer and param.role == "bias" else None
         is_asked = weight and param.name == self._name and not self._is_own
-        return bool(weight and is_asked and self._site.comes_later(weight, self._name))
+        return bool(weight and is_asked and self._scope.comes_later(weight, self._name))
 
     def _fill_waiting_bias(self) -> None:
         """Fill the bias that has waited for this weight, unless the user has set it since."""
-        name = self._site.waiting.pop(self._name, None)
-        held = self._site.array(name) if name else None
+        name = self._scope.waiting.pop(self._name, None)
+        held = self._scope.array(name) if name else None
         if name and held is not None and not as_numpy(held).any():
             array = classic(held).copyto(mx.cpu())
             (chosen,) = self._assignments(name)
             self._fill([replace(chosen, param=replace(chosen.param, shape=array.shape))], array)
-            self._site.overwrite(name, array, is_draw(chosen.init))
+            self._scope.overwrite(name, array, is_draw(chosen.init))

@@ -29,7 +29,7 @@ from .rule import RuleSet, rules_of
 live_blocks: weakref.WeakValueDictionary[int, gluon.Block] = weakref.WeakValueDictionary()
 
 
-class Site:
+class InitScope:
     """One initialization, which can last until the first forward pass. This one has no model."""
 
     default_scale = ModuleModel.default_scale
@@ -75,7 +75,7 @@ class Site:
         classic(values).copyto(classic(self.array(name)))
 
 
-class GluonSite(Site):
+class GluonScope(InitScope):
     """The initialization of `params`, which `root.collect_params()` gave if there is a root."""
 
     default_scale = GluonModel.default_scale
@@ -99,10 +99,10 @@ class GluonSite(Site):
         """A pickled parameter must not drag its net along, nor need mxinit without a reason."""
         if not self.waiting:
             return type(None), ()
-        return GluonSite, ((), None, True), {"waiting": self.waiting}
+        return GluonScope, ((), None, True), {"waiting": self.waiting}
 
-    def __deepcopy__(self, copies: dict[int, Any]) -> GluonSite:
-        twin = GluonSite((), copies.get(id(self._root)), is_resumed=True)
+    def __deepcopy__(self, copies: dict[int, Any]) -> GluonScope:
+        twin = GluonScope((), copies.get(id(self._root)), is_resumed=True)
         twin.waiting.update(self.waiting)
         return twin
 
@@ -161,7 +161,7 @@ class GluonSite(Site):
         if self.fits(init):
             return
         for holder in enclosing_blocks(self.params):
-            whole = GluonSite(self.params.values(), holder)
+            whole = GluonScope(self.params.values(), holder)
             whole.files = self.files
             if whole.fits(init):
                 vars(self).pop("_stock", None)
@@ -220,7 +220,7 @@ class GluonSite(Site):
         vars(self._parameter(name))[NOTE] = drawn_note(self._parameter(name)) if is_drawn else None
 
 
-class ModuleSite(Site):
+class ModuleScope(InitScope):
     """The initialization of a Module, or of all those in a SequentialModule."""
 
     is_certain = True
@@ -270,10 +270,10 @@ class ModuleSite(Site):
 
 
 @dataclass
-class Visit:
-    """MXNet's work on some parameters of a site, in one call of the user's."""
+class InitCall:
+    """MXNet's work on some parameters of a scope, in one call of the user's."""
 
-    site: Site
+    scope: InitScope
     names: Collection[str] = ()  # that MXNet is filling right now
     old: Any = dict  # gives the values that they had, by name
     default: Any = None  # in Gluon, the whole-model initializer
@@ -284,7 +284,7 @@ class Visit:
 
 
 class _Present(threading.local):
-    visit: Visit | None = None
+    init_call: InitCall | None = None
     pattern: Any = None  # by which `mx.init.Mixed` has chosen the initializer
     requires_matches = True  # a config for a whole script has rules for its other nets too
 
