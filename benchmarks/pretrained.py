@@ -1,7 +1,7 @@
 """The steps that `Pretrained` saves a net that has grown, measured as in `benchmarks.steps`.
 
 The old net has had 2,000 steps, which are not counted. A wider net is compared with the best usual
-initializer. One with more inputs, words or blocks is compared with loading only the layers that fit.
+initializer. One with more inputs, words or blocks is compared with loading only what fits.
 """
 
 import math

@@ -7,12 +7,21 @@ import shutil
 import struct
 from collections import deque
 
-from .libc import call, is_within
+from .libc import call, entries_of, is_within
 
-_CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
-_ASK_VERSION, _PATH_BENEATH, _NO_NEW_PRIVILEGES = 1, 1, 38
-_WRITE_FILE, _REMOVE_AND_MAKE, _MOVE, _TRUNCATE = 1 << 1, 0x1FF0, 1 << 13, 1 << 14
-_LARGEST_COPY, _MOST_BYTES, _MOST_ENTRIES = 1 << 20, 1 << 28, 5000
+_CREATE_RULESET = 444
+_ADD_RULE = 445
+_RESTRICT_SELF = 446
+_ASK_VERSION = 1
+_PATH_BENEATH = 1
+_NO_NEW_PRIVILEGES = 38
+_WRITE_FILE = 1 << 1
+_REMOVE_AND_MAKE = 0x1FF0
+_MOVE = 1 << 13
+_TRUNCATE = 1 << 14
+_LARGEST_COPY = 1 << 20
+_MOST_BYTES = 1 << 28
+_MOST_ENTRIES = 5000
 
 
 def restrict_writes(scratch: str) -> None:
@@ -33,7 +42,8 @@ class FolderCopy:
     """A copy of `folder` at the same path below `root`, in which large things are links."""
 
     def __init__(self, folder: str, root: str) -> None:
-        self._folder, self._root = folder, root
+        self._folder = folder
+        self._root = root
         self._links: set[str] = set()
 
     def place_of(self, path: str) -> str:
@@ -44,7 +54,9 @@ class FolderCopy:
         """Copy the nearest files first, for as long as that is quick."""
         os.makedirs(self.place_of(self._folder))
         self._link_surroundings()
-        folders, entries, size = deque([self._folder]), 0, 0
+        folders = deque([self._folder])
+        entries = 0
+        size = 0
         while folders:
             for entry in os.scandir(folders.popleft()):
                 copy = self.place_of(entry.path)
@@ -66,7 +78,7 @@ class FolderCopy:
         """So that a path such as ../data leads where it did."""
         inner = self._folder
         while (outer := os.path.dirname(inner)) != inner:
-            for entry in os.scandir(outer) if os.access(outer, os.R_OK) else ():
+            for entry in entries_of(outer):
                 if entry.path != inner:
                     os.symlink(entry.path, self._root + entry.path)
             inner = outer

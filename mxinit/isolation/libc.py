@@ -1,4 +1,4 @@
-"""System calls that Python does not wrap."""
+"""System calls that Python does not wrap, and what both mechanisms ask about paths."""
 
 from __future__ import annotations
 
@@ -22,3 +22,8 @@ def call(name: str, *arguments: Any) -> int:
 def is_within(path: str, folder: str) -> bool:
     """Whether the absolute `path` is `folder`, or lies below it."""
     return os.path.commonpath([path, folder]) == folder
+
+
+def entries_of(folder: str) -> list[os.DirEntry[str]]:
+    """What a folder holds, or nothing if this user may not list it."""
+    return list(os.scandir(folder)) if os.access(folder, os.R_OK | os.X_OK) else []

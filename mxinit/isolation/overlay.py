@@ -11,12 +11,20 @@ import struct
 import tempfile
 from pathlib import Path
 
-from .libc import call, is_within
+from .libc import call, entries_of, is_within
 
-_NEW_MOUNTS, _NEW_USER, _NEW_NETWORK = 0x20000, 0x10000000, 0x40000000
-_BIND, _RECURSIVE, _PRIVATE = 0x1000, 0x4000, 0x40000
-_MOUNT_SETATTR, _AT_FDCWD, _AT_RECURSIVE, _READ_ONLY = 442, -100, 0x8000, 1
-_SET_INTERFACE_FLAGS, _UP = 0x8914, 1
+_NEW_MOUNTS = 0x20000
+_NEW_USER = 0x10000000
+_NEW_NETWORK = 0x40000000
+_BIND = 0x1000
+_RECURSIVE = 0x4000
+_PRIVATE = 0x40000
+_MOUNT_SETATTR = 442
+_AT_FDCWD = -100
+_AT_RECURSIVE = 0x8000
+_READ_ONLY = 1
+_SET_INTERFACE_FLAGS = 0x8914
+_UP = 1
 _LARGEST_COPY = 1 << 20  # bytes
 
 
@@ -41,7 +49,8 @@ def _unshare(namespaces: int) -> bool:
         call("unshare", namespaces)
         return True
     except PermissionError:
-        user, group = os.geteuid(), os.getegid()
+        user = os.geteuid()
+        group = os.getegid()
     call("unshare", namespaces | _NEW_USER)
     Path("/proc/self/setgroups").write_text("deny")
     Path("/proc/self/uid_map").write_text(f"{user} {user} 1")
@@ -68,7 +77,8 @@ class _View:
 
     def mirror(self, path: str) -> None:
         """Show `path` and all that is mounted below it."""
-        target, below = self.root + path, self._mounts_below(path)
+        target = self.root + path
+        below = self._mounts_below(path)
         if path == "/proc":
             _mount(path, target, flags=_BIND | _RECURSIVE)
         elif path in ("/dev", "/sys") or not os.path.isdir(path):
@@ -93,7 +103,8 @@ class _View:
         return nearest
 
     def _overlay(self, path: str) -> bool:
-        upper, work = tempfile.mkdtemp(dir=self._scratch), tempfile.mkdtemp(dir=self._scratch)
+        upper = tempfile.mkdtemp(dir=self._scratch)
+        work = tempfile.mkdtemp(dir=self._scratch)
         shutil.copymode(path, upper)
         for folder in self._used_folders:
             # A user namespace cannot copy up another user's folder, even on the way to its own.
@@ -109,7 +120,7 @@ class _View:
 
     def _mirror_entries(self, path: str) -> None:
         _mount(tempfile.mkdtemp(dir=self._scratch), self.root + path, flags=_BIND)
-        for entry in os.scandir(path) if os.access(path, os.R_OK | os.X_OK) else ():
+        for entry in entries_of(path):
             target = self.root + entry.path
             if entry.is_symlink():
                 os.symlink(os.readlink(entry), target)

@@ -29,7 +29,10 @@ class Target(NamedTuple):
 
 
 # By their numbers on x86-64.
-_OPEN, _OPEN_AT, _SOCKET, _SECCOMP = 2, 257, 41, 317
+_OPEN = 2
+_OPEN_AT = 257
+_SOCKET = 41
+_SECCOMP = 317
 _CHANGES = {
     # open, truncate, creat, chmod, chown, utime, setxattr, removexattr, utimes
     **dict.fromkeys((_OPEN, 76, 85, 90, 92, 132, 188, 197, 235), [Target(None, 0)]),
@@ -52,10 +55,20 @@ _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _AT_FDCWD = -100
 
 # The filter's instructions, where it finds a call's number and arguments, and its answers.
-_LOAD, _IF_EQUAL, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x45, 0x06
-_NUMBER, _ARGUMENTS = 0, 16
-_ALLOW, _ASK, _FAIL = 0x7FFF0000, 0x7FC00000, 0x00050000
-_SET_FILTER, _NEW_LISTENER, _RECEIVE, _SEND, _CONTINUE = 1, 8, 0xC0502100, 0xC0182101, 1
+_LOAD = 0x20
+_IF_EQUAL = 0x15
+_IF_ANY_BIT = 0x45
+_RETURN = 0x06
+_NUMBER = 0
+_ARGUMENTS = 16
+_ALLOW = 0x7FFF0000
+_ASK = 0x7FC00000
+_FAIL = 0x00050000
+_SET_FILTER = 1
+_NEW_LISTENER = 8
+_RECEIVE = 0xC0502100
+_SEND = 0xC0182101
+_CONTINUE = 1
 
 
 def install_filter(allow_network: bool) -> int:

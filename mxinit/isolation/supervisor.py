@@ -21,8 +21,11 @@ from typing import Any
 from . import landlock, overlay, seccomp
 from .libc import call, is_within
 
-OVERLAY, LANDLOCK, NONE = "overlay", "landlock", "none"
-_ADOPT_ORPHANS, _SIGNAL_ON_PARENTS_DEATH = 36, 1
+OVERLAY = "overlay"
+LANDLOCK = "landlock"
+NONE = "none"
+_ADOPT_ORPHANS = 36
+_SIGNAL_ON_PARENTS_DEATH = 1
 _SHARED_MEMORY = "/dev/shm"
 
 
@@ -32,8 +35,11 @@ class Supervisor:
     def __init__(
         self, mechanism: str, allow_network: bool, command: list[str], script: str, reports: int
     ) -> None:
-        self._mechanism, self._allow_network = mechanism, allow_network
-        self._command, self._script, self._reports = command, script, reports
+        self._mechanism = mechanism
+        self._allow_network = allow_network
+        self._command = command
+        self._script = script
+        self._reports = reports
         self._scratch = os.path.realpath(tempfile.mkdtemp(prefix="mxinit-"))
         self._copy = landlock.FolderCopy(os.getcwd(), os.path.join(self._scratch, "files"))
         self._shared_files: set[str] = set()  # that the command has made in shared memory

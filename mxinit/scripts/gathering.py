@@ -32,7 +32,8 @@ class Gathering:
     def __init__(self, watch: Watch, skipped_steps: int) -> None:
         watch.passes.skips_updates = True
         watch.schedule.every = 1
-        self._watch, self._skipped_steps = watch, skipped_steps
+        self._watch = watch
+        self._skipped_steps = skipped_steps
         self._first: Sample | None = None
         self._samples: list[Sample] = []
         self._seen = SeenRows()

@@ -102,19 +102,12 @@ class InitConfig:
 
         The config itself has `given` some their values. Raises if layers have overruled all of it.
         """
-        origins, groups = model.origins(), defaultdict(list)
+        origins = model.origins()
+        groups = defaultdict(list)
         for name, param in model.declared().items():
-            if param.role == "constant" or param.role.startswith("running") or name not in origins:
-                continue
-            chosen = self._chosen.get(name)
-            if origins[name] is not Origin.DRAWN and name not in given:
-                groups[_LOADED].append(param)
-            elif not chosen or isinstance(chosen.init, Keep):
-                groups[_LEFT].append(param)
-            elif chosen.origin == "own" and param.role == "weight":
-                groups[_OWN].append(param)
-            else:
-                groups[_INITIALIZED].append(param)
+            if name in origins and param.role not in ("constant", "running_mean", "running_var"):
+                is_loaded = origins[name] is not Origin.DRAWN and name not in given
+                groups[_LOADED if is_loaded else self._fate_of(param)].append(param)
         has_effect = any(
             param.role == "weight" or self._chosen[param.name].by_rule
             for param in groups[_INITIALIZED]
@@ -125,6 +118,12 @@ class InitConfig:
                 "has an initializer of its own. Only a scheme's rule overrules that"
             )
         return [_line(what, xs) for what, xs in groups.items() if xs or what == _INITIALIZED]
+
+    def _fate_of(self, param: Param) -> str:
+        chosen = self._chosen.get(param.name)
+        if not chosen or isinstance(chosen.init, Keep):
+            return _LEFT
+        return _OWN if chosen.origin == "own" and param.role == "weight" else _INITIALIZED
 
     def hands_over(self, name: str) -> bool:
         """Whether the config fills a parameter with values that count as loaded."""

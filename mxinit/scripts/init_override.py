@@ -150,11 +150,11 @@ class InitOverride:
         own = given["initializer"]
         is_ignored = module.params_initialized and not given["force_init"]
         if own is None or is_ignored or not module.binded:
-            return stock(module, *args, **kwargs)
-        scope = present.init_call and present.init_call.scope
-        if not (isinstance(scope, ModuleScope) and module in scope.modules):
-            scope = ModuleScope([module])
-        params, attrs = scope.described(None), module.symbol.attr_dict()
+            stock(module, *args, **kwargs)
+            return
+        scope = _scope_of(module)
+        params = scope.described(None)
+        attrs = module.symbol.attr_dict()
         loaded = {*(given["arg_params"] or ()), *(given["aux_params"] or ())}
         names = (name for name in (*module._arg_params, *module._aux_params) if name not in loaded)
         drawn = _drawn_by(own, {name: attrs.get(name, {}).get("__init__") for name in names}, scope)
@@ -163,7 +163,15 @@ class InitOverride:
             inits = self.config.choose(params, drawn, lambda name: module._arg_params.get(name))
         given["initializer"] = PerParameter(lambda name: inits.get(name, own))
         stock(module, **given)
-        return self._note({name: x for name, x in module._arg_params.items() if name in inits})
+        self._note({name: x for name, x in module._arg_params.items() if name in inits})
+
+
+def _scope_of(module: Any) -> ModuleScope:
+    """That of the SequentialModule which is initializing it, or else its own."""
+    outer = present.init_call.scope if present.init_call else None
+    if isinstance(outer, ModuleScope) and module in outer.modules:
+        return outer
+    return ModuleScope([module])
 
 
 def _drawn_by(init: Any, own_inits: dict[str, Any], scope: InitScope) -> list[str]:

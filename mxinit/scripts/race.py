@@ -83,7 +83,7 @@ class ScriptRace:
         return self._comparison(race, winner, names)
 
     def _run_own(self, budget: int) -> TrialResult:
-        """One run serves all rounds, and shows when the script reports and when its samples recur."""
+        """One run serves all rounds. It shows when the script reports, and when samples recur."""
         rounds = count_rounds(len(self._inits) * RATES_PER_SEARCH)
         steps = _HEAD_START * max(budget // rounds // REDUCTION, 2)
         own = self._script.trial(None, 1, steps, self._pattern, None, self._bar.update, True)
@@ -104,8 +104,7 @@ class ScriptRace:
     def round_length(self, steps: int, is_last: bool) -> int:
         """The script's last report within `steps`, or else a part of its first epoch."""
         own = self._own
-        is_whole = own.has_ended and (self._figure or own.new_steps == len(own.losses))
-        steps = min(steps, len(own.losses) // (1 if is_whole else _HEAD_START) or 1)
+        steps = min(steps, self._longest_trial)
         if self._by_training_loss:
             return steps
         reports = [step for step, _ in own.figures]
@@ -115,6 +114,15 @@ class ScriptRace:
         if reports and (is_last or has_no_loss):
             return reports[0]
         return min(steps, self._steps_on_new_samples)
+
+    @property
+    def _longest_trial(self) -> int:
+        """The script as it stands has to have run for longer, unless it has reached its end."""
+        own = self._own
+        can_be_scored = self._figure or own.new_steps == len(own.losses)
+        if own.has_ended and can_be_scored:
+            return len(own.losses)
+        return max(len(own.losses) // _HEAD_START, 1)
 
     @property
     def _steps_on_new_samples(self) -> int:
@@ -168,14 +176,12 @@ class ScriptRace:
         return winner.score(steps) < Trial("", 1, own.losses).score(later)
 
     def _comparison(self, race: Race, winner: Trial | None, names: list[str]) -> Comparison:
-        own, steps = race.own, race.rounds[-1]
+        own = race.own
+        steps = race.rounds[-1]
         notes = [*race.notes(), *self._script.notes()]
         if winner and winner is not own and not self._has_a_lasting_lead(winner, steps):
-            notes.insert(
-                0,
-                f"{winner.name} at {winner.rate:g} times the learning rate led after {steps} steps, "
-                f"but yours caught up within {_HEAD_START} times as many.",
-            )
+            lead = f"{winner.name} at {winner.rate:g} times the learning rate led at step {steps}"
+            notes.insert(0, f"{lead}, but yours caught up within {_HEAD_START} times the steps.")
             winner = own
         if self._by_training_loss:
             notes.insert(0, self._cannot_tell(is_rescue=len(names) > 1))
@@ -196,7 +202,8 @@ class ScriptRace:
         """Whether its loss is clearly below a constant output's. An unknown one has to do."""
         gain = self._results[winner].gain
         if winner is not own and gain is None:
-            init, steps = self._initializer(winner.name), len(self._own.losses)
+            init = self._initializer(winner.name)
+            steps = len(self._own.losses)
             gain = self._script.trial(init, winner.rate, steps, measures_gain=True).gain
         return gain is None or learns(gain)
 

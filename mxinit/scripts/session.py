@@ -73,15 +73,19 @@ class Session:
 
         return call
 
-    def _before_backward(self, seen: Pass) -> None:
+    def _before_backward(self, training_pass: Pass) -> None:
         if self.most_steps < math.inf and self.watch.steps.count >= self.most_steps:
             self.was_cut_short = True
             raise StopTraining
-        if not (self._override and seen.sample) or self.watch.steps.count > _STEPS_TO_SEE_ALL_NETS:
+        if (
+            not (self._override and training_pass.sample)
+            or self.watch.steps.count > _STEPS_TO_SEE_ALL_NETS
+        ):
             return
-        config, model = self._override.config, open_model(seen.sample.model)
+        config = self._override.config
+        model = open_model(training_pass.sample.model)
         if config.has_unmatched_rules:  # they may be for what the script has loaded
-            config.note_matches(describe(model, seen.sample.data))
+            config.note_matches(describe(model, training_pass.sample.data))
         if not self._has_account:
             self._has_account = True
             for line in config.account(model, self._override.unchanged(model)):

@@ -31,7 +31,8 @@ _STEPS_TO_SEE_A_GAN = 3
 
 class _Child:
     def __init__(self, job: dict[str, Any], reports: int, script: str) -> None:
-        self._job, self._script = job, script
+        self._job = job
+        self._script = script
         self._reports = os.fdopen(reports, "w", buffering=1)
         self._seen = SeenRows()
         self._watch = Watch()
@@ -61,7 +62,8 @@ class _Child:
         session.most_steps = job["most_steps"]
         self._watch.steps.keeps_batches = job["measures_gain"]
         code = session.run(job["words"], self._script)
-        run, gain = self._watch.main, None
+        run = self._watch.main
+        gain = None
         if job["measures_gain"] and run.run.first and not code:
             gain = self._watch.passes.safely(run.run.gain, run.rerun.samples)
         ending = {"has_ended": not session.was_cut_short, "failure": self._watch.failure}

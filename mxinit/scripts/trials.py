@@ -21,7 +21,9 @@ from ..errors import MxinitError
 from ..initializers.config import loads
 from .process import IsolatedProcess, Isolation
 
-_PATIENCE, _LEAST_PATIENCE, _FIRST_PATIENCE = 8, 15, 1800  # times the longest wait; seconds
+_PATIENCE = 8  # times the longest wait so far
+_LEAST_PATIENCE = 15  # seconds
+_FIRST_PATIENCE = 1800
 _START_TRIAL = (
     f"import runpy, sys; sys.path[0] = {str(Path(__file__).parents[2])!r}; "
     "runpy.run_module('mxinit.scripts.trial_child', run_name='__main__')"
@@ -33,8 +35,8 @@ class TrialResult:
     """What a trial has shown. An unknown loss stands as 0."""
 
     losses: list[float] = field(default_factory=list)
-    #: Each report of a validation figure: after how many steps it came, and its value.
-    figures: list[tuple[int, float]] = field(default_factory=list)
+    printed: list[tuple[int, float]] = field(default_factory=list)
+    logged: list[tuple[int, float]] = field(default_factory=list)
     new_steps: int = 0  # before the samples began to recur
     is_loss_unknown: bool = False
     has_ended: bool = False  # by itself
@@ -42,8 +44,28 @@ class TrialResult:
     gain: float | None = None
     failure: str = ""  # of mxinit's
 
-    def add_step(self, report: dict[str, Any]) -> None:
-        """Take in the report of a step."""
+    @property
+    def figures(self) -> list[tuple[int, float]]:
+        """Each report of a validation figure: after how many steps it came, and its value."""
+        return self.printed or self.logged
+
+    @property
+    def is_finite(self) -> bool:
+        """Whether the latest loss is."""
+        return not self.losses or math.isfinite(self.losses[-1])
+
+    def add(self, message: dict[str, Any], pattern: re.Pattern[str] | None) -> None:
+        """Take in a message of the trial."""
+        if "loss" in message:
+            self._add_step(message)
+        elif "ending" in message:
+            vars(self).update(message["ending"])
+        elif pattern and self.losses:
+            figures = self.printed if "output" in message else self.logged
+            line = message.get("output") or message.get("log", "")
+            figures += [(len(self.losses), number) for number in _numbers(pattern, line)]
+
+    def _add_step(self, report: dict[str, Any]) -> None:
         if report["is_new"] and self.new_steps == len(self.losses):
             self.new_steps += 1
         self.is_loss_unknown |= report["loss"] is None
@@ -78,22 +100,14 @@ class Script:
         job = {"init": init and init.dumps(), "rate_factor": rate_factor, "suggests": False}
         job.update(most_steps=most_steps, measures_gain=measures_gain)
         result = TrialResult()
-        figures: dict[str, list[tuple[int, float]]] = {"output": [], "log": []}
         with closing(self._messages(job, self._patience())) as messages:
             for message in messages:
+                result.add(message, pattern)
                 if "loss" in message:
-                    result.add_step(message)
                     tick()
-                if "ending" in message:
-                    vars(result).update(message["ending"])
-                for source in figures.keys() & message if pattern and result.losses else ():
-                    found = _numbers(pattern, message[source])
-                    figures[source] += [(len(result.losses), number) for number in found]
-                result.figures = figures["output"] or figures["log"]
-                is_lost = result.losses and not math.isfinite(result.losses[-1])
-                if len(result.figures) >= (most_figures or math.inf) or (
-                    is_lost and not measures_gain
-                ):
+                if most_figures and len(result.figures) >= most_figures:
+                    break
+                if not result.is_finite and not measures_gain:
                     break
         return result
 
@@ -134,7 +148,8 @@ class Script:
                         elif "exit_code" in message or "refused" in message:
                             ending = ending or message
                         else:
-                            last_lines.extend([message["output"]] if "output" in message else [])
+                            if "output" in message:
+                                last_lines.append(message["output"])
                             yield message
                 except TimeoutError:
                     raise MxinitError(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from mxnet import gluon
@@ -20,13 +20,19 @@ _MOST_FEATURES = 256
 _MOST_VALUES = 1 << 14
 
 
+class _Scale(NamedTuple):
+    shape: tuple[int, ...]
+    mean: float
+    std: float
+
+
 class LoopChecks:
     """Gathers a few numbers from each sample of a run."""
 
     def __init__(self) -> None:
         self._batches: list[list[tuple[np.ndarray, np.ndarray, int]]] = []
-        self._trained_on: list[tuple[tuple[int, ...], float, float]] = []  # shape, mean and std
-        self._predicted_on: list[tuple[tuple[int, ...], float, float]] = []
+        self._trained_on: list[_Scale] = []
+        self._predicted_on: list[_Scale] = []
         self._piled: Counter[bool] = Counter()
         self._predictions = 0
         self._lengths: Counter[int] = Counter()  # of the first axis
@@ -64,12 +70,14 @@ class LoopChecks:
     def add_prediction(self, array: Any) -> None:
         """Note the first input of a pass outside training, unless it is a dummy."""
         self._predictions += 1
-        if _is_dense(array) and not self._predictions & (self._predictions - 1):
+        is_power_of_two = self._predictions & (self._predictions - 1) == 0
+        if _is_dense(array) and is_power_of_two:
             scale = _scale(array.asnumpy())
-            self._predicted_on += [scale] if scale[2] > 0 else []
+            if scale.std > 0:
+                self._predicted_on.append(scale)
 
     def findings(self, layer: str, step: int, has_fixed_data: bool) -> list[Finding]:
-        """Those of the three that the run shows. What another net gives is not fixed."""
+        """What the loop shows. The order of data that another net makes is no fault."""
         found = (
             ("ordered_batches", self._order() if has_fixed_data and self.has_batches else None),
             ("piled_gradient", self._pile()),
@@ -106,7 +114,8 @@ class LoopChecks:
         if not self._trained_on:
             return None
         shapes, means, stds = zip(*self._trained_on)
-        sizes, faults = {shape[2:] for shape in shapes}, []
+        sizes = {shape[2:] for shape in shapes}
+        faults = []
         for shape, mean, std in self._predicted_on:
             distance = max(min(means) - mean, mean - max(means)) / (max(stds) or 1)
             if (
@@ -152,6 +161,6 @@ def _is_dense(array: Any) -> bool:
     return isinstance(array, NDArray) and array.stype == "default" and array.size > 0
 
 
-def _scale(values: np.ndarray) -> tuple[tuple[int, ...], float, float]:
+def _scale(values: np.ndarray) -> _Scale:
     some = evenly_spaced(values.reshape(-1), _MOST_VALUES).astype(float)
-    return values.shape, float(some.mean()), float(some.std())
+    return _Scale(values.shape, float(some.mean()), float(some.std()))

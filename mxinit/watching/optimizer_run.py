@@ -51,9 +51,9 @@ class OptimizerRun:
         self.passes += len(passes)
         self.model = passes[0].model
         self._draws_from_its_output |= passes[0].draws_from_its_output
-        values = [seen.measure() / loss_scale for seen in passes]
-        for seen, value in zip(passes, values):
-            if "non_finite" not in run.noticed and (source := _source_of_nan(seen, value)):
+        values = [training_pass.measure() / loss_scale for training_pass in passes]
+        for training_pass, value in zip(passes, values):
+            if "non_finite" not in run.noticed and (source := _source_of_nan(training_pass, value)):
                 run.noticed["non_finite"] = non_finite(run.step, source, value)
         loss = sum(values) / len(values)
         run.is_finite = math.isfinite(loss)
@@ -79,15 +79,16 @@ class OptimizerRun:
         assert sample.snapshot
         self._waiting.append(sample)
         if not sample.runs_user_code:
-            return self.trace_waiting()
+            self.trace_waiting()
+            return
         size = sum(map(count_values, sample.snapshot.held().values())) or 1
         if len(self._waiting) > min(max(_MOST_WAITING_VALUES // size, 2), MOST_TRACES):
             del self._waiting[-2::-2]
-        return None
 
     def trace_waiting(self) -> None:
         """Record the layers on all the samples that wait for it."""
-        waiting, self._waiting = self._waiting, []
+        waiting = self._waiting
+        self._waiting = []
         first = self.run.first
         if waiting and first and not self.run.buffer.traces and first.step < waiting[0].step:
             self.run.buffer.add(first.examined(TRACE_CHECKS)[0])
@@ -134,14 +135,18 @@ class OptimizerRun:
         return not other.updated.isdisjoint(not_updated)
 
 
-def _source_of_nan(seen: Pass, loss: float) -> str | None:
+def _source_of_nan(training_pass: Pass, loss: float) -> str | None:
     """A ReLU can turn NaN into 0, so the data is read even if the loss is finite."""
 
     def has_nan(arrays: list[NDArray]) -> bool:
         return not all(math.isfinite(mean_of(array)) for array in arrays)
 
     if math.isfinite(loss):
-        return "data" if has_nan(arrays_in([seen.data[:1], seen.labels[:1]])) else None
-    if has_nan(arrays_in([seen.data[:1], seen.labels])):
+        return (
+            "data"
+            if has_nan(arrays_in([training_pass.data[:1], training_pass.labels[:1]]))
+            else None
+        )
+    if has_nan(arrays_in([training_pass.data[:1], training_pass.labels])):
         return "data"
-    return "layer" if has_nan(arrays_in(seen.outputs)) else "loss"
+    return "layer" if has_nan(arrays_in(training_pass.outputs)) else "loss"

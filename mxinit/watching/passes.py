@@ -52,7 +52,7 @@ class Observer(Protocol):
     def wants_sample(self) -> bool:
         """Whether the next pass is to be kept."""
 
-    def on_backward(self, seen: Pass) -> None:
+    def on_backward(self, training_pass: Pass) -> None:
         """Before the backward pass."""
 
     def on_update(self, optimizer: Any, params: Any, loss_scale: float) -> None:
@@ -74,8 +74,11 @@ class Passes:
         self._known: WeakSet[Any] = WeakSet()  # the models that have had a training pass
         self._unread: list[NDArray] = []  # the losses since the last update
         self._read_outputs: Callable[[], Any] = lambda: None  # of the latest Module
-        self._pass, self._tape, self._last_block = Pass(), Tape(), None
-        self._is_taping, self._hides_loss = True, dict[int, bool]()
+        self._pass = Pass()
+        self._tape = Tape()
+        self._last_block = None
+        self._is_taping = True
+        self._hides_loss = dict[int, bool]()
         self._batches: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()  # of each Module
         self._layers: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()  # of each Module
 
@@ -138,11 +141,11 @@ class Passes:
             if not (mx.autograd.is_recording() and arrays_in(args)):
                 self.safely(self._observer.on_prediction, block, args[:1])
                 return call(block, *args)
-            seen = self._pass
+            training_pass = self._pass
             self._last_block = block
-            if seen.model is None:
-                seen.model = block
-                seen.data = arrays_in(args)
+            if training_pass.model is None:
+                training_pass.model = block
+                training_pass.data = arrays_in(args)
                 self._meet(block)
             result = (
                 self._tape.block(block, args, lambda: call(block, *args))
@@ -150,9 +153,9 @@ class Passes:
                 else call(block, *args)
             )
             if isinstance(block, gluon.loss.Loss):
-                seen.labels = list(args[1:])
+                training_pass.labels = list(args[1:])
             else:
-                seen.outputs = result
+                training_pass.outputs = result
             return result
 
     def _meet(self, model: Any) -> None:
@@ -179,21 +182,25 @@ class Passes:
         self.safely(finish, *args)
 
     def _finish_pass(self, heads: list[NDArray], seeds: Any) -> None:
-        seen, tape, was_taping = self._pass, self._tape, self._is_taping
-        self._pass, self._tape, self._is_taping = Pass(), Tape(), False
-        seen.devices = len({head.ctx for head in heads}) if len(heads) > 1 else 1
+        training_pass = self._pass
+        tape = self._tape
+        was_taping = self._is_taping
+        self._pass = Pass()
+        self._tape = Tape()
+        self._is_taping = False
+        training_pass.devices = len({head.ctx for head in heads}) if len(heads) > 1 else 1
         heads = [head for head in heads if head is heads[0] or head.ctx == heads[0].ctx]
         key = id(self._last_block)
         if key not in self._hides_loss:
             self._hides_loss[key] = hides_its_loss(heads[0], self._last_block)
-        seen.is_loss = not (self._hides_loss[key] or arrays_in(seeds))
-        seen.heads = heads
-        seen.measure = lambda: sum(mean_of(head) for head in heads)
-        seen.draws_from_its_output = tape.draws_from_an_output
-        if was_taping and not seen.draws_from_its_output:
-            seen.sample = tape.sample(heads, seen.is_loss)
+        training_pass.is_loss = not (self._hides_loss[key] or arrays_in(seeds))
+        training_pass.heads = heads
+        training_pass.measure = lambda: sum(mean_of(head) for head in heads)
+        training_pass.draws_from_its_output = tape.draws_from_an_output
+        if was_taping and not training_pass.draws_from_its_output:
+            training_pass.sample = tape.sample(heads, training_pass.is_loss)
         tape.close()
-        self._report(seen)
+        self._report(training_pass)
 
     def _trainer_update(
         self, stock: Any, trainer: gluon.Trainer, *args: Any, **kwargs: Any
@@ -205,15 +212,16 @@ class Passes:
         self._after_update(trainer._optimizer, trainer._params, loss_scale or 1)
 
     def _after_update(self, optimizer: Any, params: Any, loss_scale: float = 1) -> None:
-        unread, self._unread = self._unread, []
+        unread = self._unread
+        self._unread = []
         for loss in unread:
             loss.wait_to_read()  # an error that it raises is the user's
         self.safely(self._observer.on_update, optimizer, params, loss_scale)
         self._is_taping = self._observer.wants_sample()
 
-    def _report(self, seen: Pass) -> None:
-        self._unread = seen.heads
-        self._observer.on_backward(seen)
+    def _report(self, training_pass: Pass) -> None:
+        self._unread = training_pass.heads
+        self._observer.on_backward(training_pass)
         self._is_taping = self._observer.wants_sample()
 
     def _module_forward(
@@ -237,7 +245,8 @@ class Passes:
     def _finish_module_pass(self, module: Any, batch: Any) -> None:
         if module not in self._layers:
             self._layers[module] = _loss_layers(module), has_custom_operator(module.symbol)
-        outputs, labels = module.get_outputs(), list(getattr(batch, "label", None) or ())
+        outputs = module.get_outputs()
+        labels = list(getattr(batch, "label", None) or ())
         layers, is_custom = self._layers[module]
 
         @lru_cache(1)
@@ -249,13 +258,13 @@ class Passes:
             return layers_objective(values, 1).value() if layers else mean_of(outputs[0])
 
         self._read_outputs = measure
-        seen = Pass(module, list(batch.data), labels, outputs, measure, bool(layers))
-        seen.heads = outputs
+        training_pass = Pass(module, list(batch.data), labels, outputs, measure, bool(layers))
+        training_pass.heads = outputs
         if self._is_taping:
-            seen.sample = Sample(module, [own_batch(batch)], None, None)
-            seen.sample.structure = (id(module),)  # each bucket has a Module of its own
-            seen.sample.runs_user_code = is_custom
-        self._report(seen)
+            training_pass.sample = Sample(module, [own_batch(batch)], None, None)
+            training_pass.sample.structure = (id(module),)  # each bucket has a Module of its own
+            training_pass.sample.runs_user_code = is_custom
+        self._report(training_pass)
 
     def _module_update(self, stock: Any, module: Any) -> None:
         if not self.skips_updates:
@@ -283,7 +292,8 @@ def mean_of(array: NDArray) -> float:
 
 def _loss_layers(module: Any) -> list[tuple[LossLayer, int, list[int]]]:
     """Each with the place of its output and of its label; none unless all labels go straight in."""
-    layers, names = [], list(module.label_names or ())
+    layers = []
+    names = list(module.label_names or ())
     for place, node in enumerate(from_json(json.loads(to_json(module.symbol)), ())):
         if node.kind == "loss":
             labels = [label.behind("reshape", "identity").name for label in node.inputs[1:]]

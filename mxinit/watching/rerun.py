@@ -19,9 +19,13 @@ from ..training.task import Task
 from ..training.trials import Trial
 from ..worker import in_worker
 
-_MOST_BATCHES, _MOST_VALUES, _MOST_REPEATS, _MOST_RATES = 256, 1 << 26, 64, 20_000
+_MOST_BATCHES = 256
+_MOST_VALUES = 1 << 26
+_MOST_REPEATS = 64
+_MOST_RATES = 20_000
 _LEAST_NEW_BATCHES = 8  # for some to be held out
-_USUAL_STEPS, _TIMED_STEPS = 200, 4
+_USUAL_STEPS = 200
+_TIMED_STEPS = 4
 _TRIALS_IN_ALL = 9  # as long as the longest, with the searches for a learning rate and `suggest`
 
 

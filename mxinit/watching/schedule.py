@@ -5,7 +5,9 @@ from __future__ import annotations
 import time
 
 _GROWTH = 1.05  # of the number of passes, from one sample to the next
-_STEPS_PER_TRACE, _LEAST_SECONDS_PER_TRACE = 4, 0.02  # what recording the layers costs
+# What recording the layers costs.
+_STEPS_PER_TRACE = 4
+_LEAST_SECONDS_PER_TRACE = 0.02
 
 
 class Schedule:

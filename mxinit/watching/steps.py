@@ -15,7 +15,8 @@ from .optimizer_run import OptimizerRun
 from .passes import Pass
 from .schedule import Schedule
 
-_MOST_RUNS, _MOST_RERUNS = 8, 2
+_MOST_RUNS = 8
+_MOST_RERUNS = 2
 _WHOLE_PASSES = 8  # of one step; of further ones, only the loss is kept
 _MOST_PASSES = 4096  # without an update; then the loop is taken to make its own
 _MOST_PASSES_WITHOUT_A_BLOCK = 32
@@ -50,7 +51,7 @@ class Steps:
     def __init__(self, schedule: Schedule, writer: Any) -> None:
         self.schedule = schedule
         self.runs: dict[Any, OptimizerRun] = {}  # by what they update, the latest last
-        self.before_backward: Callable[[Pass], None] = lambda seen: None
+        self.before_backward: Callable[[Pass], None] = lambda training_pass: None
         self.after_step: Callable[[Step], None] = lambda step: None
         self.keeps_batches = True  # for trials
         self._writer = writer
@@ -80,20 +81,22 @@ class Steps:
                 run.predictions += 1
                 run.checks.add_prediction(data[0])
 
-    def on_backward(self, seen: Pass) -> None:
+    def on_backward(self, training_pass: Pass) -> None:
         """Keep the pass until an update says whose it is."""
         if self._open.passes and self._is_updated_by_hand():
             self.close_by_hand()
         self.measure_update()
-        self.before_backward(seen)
+        self.before_backward(training_pass)
         is_due = self.schedule.is_due
         self.schedule.count_pass()
-        if not self._open.passes and seen.sample:
-            seen.sample = self._prepared(seen.sample, is_due)
+        if not self._open.passes and training_pass.sample:
+            training_pass.sample = self._prepared(training_pass.sample, is_due)
         elif len(self._open.passes) >= _WHOLE_PASSES:
-            value = seen.measure()
-            seen = Pass(seen.model, measure=lambda: value, is_loss=seen.is_loss)
-        self._open.passes.append(seen)
+            value = training_pass.measure()
+            training_pass = Pass(
+                training_pass.model, measure=lambda: value, is_loss=training_pass.is_loss
+            )
+        self._open.passes.append(training_pass)
 
     def _prepared(self, sample: Sample, is_due: bool) -> Sample:
         """Note all that needs the weights and the gradients as they are before the step."""
@@ -116,7 +119,8 @@ class Steps:
     def _is_updated_by_hand(self) -> bool:
         """Whether the passes so far were steps, and not parts of one that is still to come."""
         step = self._open
-        count, model = len(step.passes), step.passes[0].model
+        count = len(step.passes)
+        model = step.passes[0].model
         if list(self.runs) == [None] or count >= _MOST_PASSES:
             return True
         if self.runs:
@@ -130,18 +134,21 @@ class Steps:
     def close_by_hand(self) -> None:
         """Take each open pass for a step of its own."""
         passes = self._open.passes
-        for seen in passes:
-            self._open.passes = [seen]
+        for training_pass in passes:
+            self._open.passes = [training_pass]
             self.on_update(None, ())
 
     def on_update(self, optimizer: Any, params: Any, loss_scale: float = 1) -> None:
         """Finish a step."""
-        step, self._open = self._open, _OpenStep()
+        step = self._open
+        self._open = _OpenStep()
         if not step.passes:  # a second Trainer, after the same backward pass
             for run in list(self.runs.values())[-1:]:
                 run.updated.update(params)
             return
-        passes = [seen for seen in step.passes if seen.is_loss] or step.passes
+        passes = [
+            training_pass for training_pass in step.passes if training_pass.is_loss
+        ] or step.passes
         run = self._run_of(optimizer, params)
         loss = run.add_step(passes, loss_scale)
         if loss is not None:

@@ -115,29 +115,33 @@ class Tape:
             return None
         in_body = set(body)
         rest = [node for node in calls if node not in in_body]
-        data, labels = _outside_of(body), _outside_of(rest)
-        if len(body) == 1 and data == body[0].inputs:
-            model, form = self._blocks[body[0]]
-            made = [(body[0], port) for port in range(self._port_counts[body[0]])]
-            inputs = _filled(form, [node.value for node in data])
-        else:
-            read = [*ends, *(output for node in rest for output in zip(node.inputs, node.ports))]
-            made = list(dict.fromkeys(output for output in read if output[0] in in_body))
-            children = (blocks[node] for node in body if node in blocks)
-            model = _Replay(children, partial(_run, [(node, 0) for node in data], made))
-            inputs = [node.value for node in data]
-        finish = partial(_run, [*made, *((node, 0) for node in labels)], ends)
+        model, inputs, outputs = self._as_model(body, rest, ends)
+        labels = _outside_of(rest)
+        finish = partial(_run, [*outputs, *((node, 0) for node in labels)], ends)
         loss = (lambda *given: finish(*arrays_in(given))) if is_loss else None
-        structure = tuple(node.op for node in calls)
-        is_stock = all(_is_stock(inner) for block in blocks.values() for inner in blocks_in(block))
-        return Sample(
-            model,
-            inputs,
-            [node.value for node in labels] or None,
-            loss,
-            structure=structure,
-            runs_user_code="Custom" in structure or not is_stock,
-        )
+        sample = Sample(model, inputs, [node.value for node in labels] or None, loss)
+        sample.structure = tuple(node.op for node in calls)
+        sample.runs_user_code = "Custom" in sample.structure or not _are_stock(blocks.values())
+        return sample
+
+    def _as_model(
+        self, body: list[Node], rest: list[Node], ends: list[Output]
+    ) -> tuple[gluon.Block, Any, list[Output]]:
+        """A block that runs `body`, its arguments, and which outputs it returns."""
+        data = _outside_of(body)
+        arrays = [node.value for node in data]
+        if len(body) == 1 and data == body[0].inputs:
+            block, form = self._blocks[body[0]]
+            ports = range(self._port_counts[body[0]])
+            return block, _filled(form, arrays), [(body[0], port) for port in ports]
+        read = list(ends)
+        for node in rest:
+            read += zip(node.inputs, node.ports)
+        in_body = set(body)
+        outputs = [output for output in dict.fromkeys(read) if output[0] in in_body]
+        children = (self._blocks[node][0] for node in body if node in self._blocks)
+        replay = _Replay(children, partial(_run, [(node, 0) for node in data], outputs))
+        return replay, arrays, outputs
 
     def _body(self, calls: list[Node], blocks: dict[Node, gluon.Block]) -> list[Node]:
         """The calls that make up the model. An activation before a Loss block is its last."""
@@ -184,6 +188,10 @@ class _Replay(gluon.Block):
 def has_parameters(block: gluon.Block) -> bool:
     """Whether it or a block inside it has any."""
     return any(child.params.keys() for child in blocks_in(block))
+
+
+def _are_stock(blocks: Iterable[gluon.Block]) -> bool:
+    return all(_is_stock(inner) for block in blocks for inner in blocks_in(block))
 
 
 def _is_stock(block: gluon.Block) -> bool:
