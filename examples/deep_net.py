@@ -1,4 +1,4 @@
-"""Find a start and a rate for 50 ReLU layers without normalization, and train them on digits."""
+"""Find an initialization and a learning rate for 50 plain ReLU layers, and train on digits."""
 
 import mxinit  # before mxnet, which Python 3.12 needs
 

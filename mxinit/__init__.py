@@ -39,7 +39,7 @@ from .suggesting.calibrate import calibrate
 from .suggesting.suggestion import suggest
 from .watching.watch import watch
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "MLP",
