@@ -28,16 +28,28 @@ def explain_clash(site: Path) -> str:
         for p in site.glob("mxnet*")
     )
     builds = sorted({match[1].replace("_", "-") for match in found if match})
-    is_gutted = builds and not (site / "mxnet" / "__init__.py").exists()
+    is_gutted = bool(builds) and not (site / "mxnet" / "__init__.py").exists()
     if len(builds) < 2 and not is_gutted:
         return ""
-    fault = f"{' and '.join(builds)} have the same files, and have overwritten each other"
     if len(builds) < 2:
         fault = f"{builds[0]} has lost its files, as it does when another build is uninstalled"
+    else:
+        fault = f"{' and '.join(builds)} have the same files, and have overwritten each other"
     return (
         f"{fault}. Run `pip uninstall {' '.join(builds)}`, and install just one of them again, "
         f"such as `pip install {builds[-1]}`."
     )
+
+
+def _find_clash() -> str:
+    """Return advice if the installed builds of MXNet have damaged each other, or else ""."""
+    spec = importlib.util.find_spec("mxnet")
+    sites = [Path(spec.origin).parents[1]] if spec and spec.origin else map(Path, sys.path)
+    for site in sites:
+        advice = explain_clash(site)
+        if advice:
+            return advice
+    return ""
 
 
 def _import_mxnet() -> None:
@@ -45,9 +57,7 @@ def _import_mxnet() -> None:
         raise ImportError(f"MXNet needs NumPy 1, not {numpy.__version__}: pip install 'numpy<2'")
     # NumPy 1.24 removed this alias. MXNet reads it on import and afterwards, so it has to stay.
     vars(numpy).setdefault("bool", bool)
-    spec = importlib.util.find_spec("mxnet")
-    sites = [Path(spec.origin).parents[1]] if spec and spec.origin else map(Path, sys.path)
-    clash = next(filter(None, map(explain_clash, sites)), "")
+    clash = _find_clash()
     try:
         from mxnet import gluon  # noqa: F401
     except Exception as failure:

@@ -1,4 +1,4 @@
-"""Between MXNet's arrays and NumPy's."""
+"""Fast conversions between MXNet's arrays and NumPy's, and small helpers for both."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ from mxnet.ndarray.sparse import BaseSparseNDArray
 
 Form = tuple[tuple[int, ...], np.dtype, mx.Context]
 
+_CHUNK = 1 << 16  # values that are converted to float64 at a time
 _KEY_DRAW = {"low": 0, "high": 2**62, "shape": 1, "dtype": "int64"}
 _per_thread = threading.local()
 _give_way = getattr(os, "sched_yield", lambda: None)
@@ -114,8 +115,9 @@ def copies_of(arrays: list[NDArray], ctx: mx.Context) -> list[NDArray]:
         if dtype.char == "f" and len(shape) in (1, 2) and all(shape) and home == ctx
     }
     if plain:
-        op, sources = op_handle("amp_multicast"), list(plain.values())
-        plain = dict(zip(plain, invoke(op, sources, ["num_outputs"], [len(plain)], None, 0, 1)))
+        op = op_handle("amp_multicast")
+        outputs = invoke(op, list(plain.values()), ["num_outputs"], [len(plain)], None, 0, 1)
+        plain = dict(zip(plain, outputs))
     copies = [plain[i] if i in plain else classic(x).copyto(ctx) for i, x in enumerate(dense)]
     for copy, (shape, dtype, _) in zip(copies, forms):
         copy.handle.form = shape, dtype, ctx
@@ -138,11 +140,12 @@ def count_values(array: NDArray) -> int:
 
 def standard_deviation(array: NDArray | np.ndarray) -> float:
     """The std of `array`, in float64 and piece by piece, so that a large one is not copied."""
-    values, squares = as_numpy(array).reshape(-1), 0.0
+    values = as_numpy(array).reshape(-1)
     mean = values.sum(dtype=np.float64) / max(values.size, 1)
-    for start in range(0, values.size, 1 << 16):
-        offsets = np.subtract(values[start : start + (1 << 16)], mean, dtype=np.float64)
-        squares += np.einsum("i,i->", offsets, offsets)
+    squares = 0.0
+    for offset in range(0, values.size, _CHUNK):
+        deviations = np.subtract(values[offset : offset + _CHUNK], mean, dtype=np.float64)
+        squares += np.einsum("i,i->", deviations, deviations)
     return float(squares / max(values.size, 1)) ** 0.5
 
 
@@ -169,26 +172,36 @@ def _host_view(array: NDArray, form: Form) -> np.ndarray:
 def request_key() -> Callable[[], bytes]:
     """Ask MXNet's generator for a sampling key, so that values follow `mx.random.seed`.
 
-    Returns the means to read it, before the next request. Reading late saves a wait on the engine.
+    Returns a function that reads the key, to be called before the next request. Reading late saves
+    a wait on the engine.
     """
     # `mx.nd.random.randint(...).asnumpy()`, less the Python that would dominate a small fill.
     if not hasattr(_per_thread, "key"):
         _per_thread.key = mx.nd.empty((1,), mx.cpu(), "int64")
         outputs = ctypes.cast(c_handle_array([_per_thread.key]), ctypes.POINTER(NDArrayHandle))
         _per_thread.call = (
-            *(ctypes.c_void_p(op_handle("_random_randint")), 0, None),
-            *(ctypes.pointer(ctypes.c_int(1)), ctypes.pointer(outputs), len(_KEY_DRAW)),
-            *(c_str_array(list(_KEY_DRAW)), c_str_array(list(map(str, _KEY_DRAW.values())))),
+            ctypes.c_void_p(op_handle("_random_randint")),
+            0,  # the number of inputs
+            None,
+            ctypes.pointer(ctypes.c_int(1)),  # the number of outputs
+            ctypes.pointer(outputs),
+            len(_KEY_DRAW),
+            c_str_array(list(_KEY_DRAW)),
+            c_str_array([str(value) for value in _KEY_DRAW.values()]),
         )
         _per_thread.view = as_numpy(_per_thread.key)
-    drawn, view = _per_thread.key, _per_thread.view
-    view[0] = -1
+    drawn = _per_thread.key
+    view = _per_thread.view
+    view[0] = -1  # no key is negative, so this marks it as not yet drawn
     check_call(_LIB.MXImperativeInvoke(*_per_thread.call))
 
     def read() -> bytes:
         # Going to sleep and being woken would take longer than a small fill.
-        if not any(view[0] >= 0 or _give_way() for _ in range(200)):
-            drawn.wait_to_read()
+        for _ in range(200):
+            if view[0] >= 0:
+                return view.tobytes()
+            _give_way()
+        drawn.wait_to_read()
         return view.tobytes()
 
     return read

@@ -64,7 +64,7 @@ class Checkpoint:
 
     @property
     def names(self) -> list[str]:
-        """Those of its arrays, after renaming."""
+        """The names of the arrays, after renaming."""
         return list(self._keys)
 
     def names_for(self, param: Param) -> list[str]:
@@ -89,7 +89,10 @@ class Checkpoint:
         return [label]
 
     def _require_one_value(self, names: list[str], param: Param) -> None:
-        """A shared parameter is saved under each of its paths."""
+        """Raise if `names` stand for more than one array.
+
+        Equal arrays are fine, since a shared parameter is saved under each of its paths.
+        """
         first, *others = (key for name in names for key in self._keys[name])
         for key in others:
             is_renamed = any(len(self._keys[name]) > 1 for name in names)
@@ -104,13 +107,15 @@ class Checkpoint:
         arrays = [self._values(self._keys[name][0]) for name in self.names_for(param)]
         if len(arrays) > 1:
             return np.concatenate([x.reshape(-1) if param.parts else x for x in arrays])
-        is_kernel = arrays and param.role == "weight" and param.layer and param.layer.channels_last
-        if is_kernel and self._is_pytorch:
+        if not arrays:
+            return None
+        channels_last = param.layer is not None and param.layer.channels_last
+        if self._is_pytorch and param.role == "weight" and channels_last:
             return np.moveaxis(arrays[0], 1, -1)
-        return arrays[0] if arrays else None
+        return arrays[0]
 
     def nearest_name(self, param: Param) -> str:
-        """A sentence on which of its arrays comes closest to a parameter."""
+        """Return a sentence for an error, with the name in the file that is closest to `param`."""
         hint = nearest(param.path, self._keys) or nearest(param.name, self._keys)
         return hint or f" It has {', '.join(self.names[:3]) or 'no arrays'}."
 

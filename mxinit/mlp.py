@@ -1,4 +1,4 @@
-"""The net of the experiments."""
+"""The multilayer perceptron that the experiments use."""
 
 from __future__ import annotations
 
@@ -34,9 +34,10 @@ class MLP(HybridBlock):
             raise MxinitError(f"hidden must be a list of layer widths, not {hidden!r}")
         name = choice("activation", activation or "linear", _ACTIVATIONS)
 
-        def dense(width: int, after: str) -> nn.Dense:
+        def dense(width: int, activation_name: str) -> nn.Dense:
             units = integer("a layer's width", width, least=1)
-            return nn.Dense(units, None if after == "linear" else after, use_bias, dtype=dtype)
+            act_type = None if activation_name == "linear" else activation_name
+            return nn.Dense(units, act_type, use_bias, dtype=dtype)
 
         with self.name_scope():
             self.hidden = nn.HybridSequential(prefix="")

@@ -28,6 +28,9 @@ ROLE_ENDINGS = {
     "max": ("_max",),
 }
 
+# The roles of a norm layer's running statistics, which no optimizer updates.
+RUNNING_ROLES = ("running_mean", "running_var")
+
 # What a whole-model initializer gives the roles other than weight.
 ROLE_VALUES = {
     "bias": 0.0,
@@ -95,7 +98,7 @@ class Layer:
     """
 
     kind: str
-    position: int | None = None  # the index, if it was known from the outset
+    position: int | None = None  # the index, if it was known when the layer was read
     weight: str = ""  # the name of the weight; a bias finds its fans through it
     weight_shape: tuple[int, ...] = ()
     weight_values: Any = field(default=None, compare=False, repr=False)  # if `needs_weight`
@@ -121,7 +124,7 @@ _NO_LAYER = Layer("")
 
 @dataclass(frozen=True)
 class Wiring:
-    """A layer's place in the graph. It `reads` and `writes` sets of units, which go by numbers."""
+    """How a layer is connected. `reads` and `writes` number its sets of input and output units."""
 
     reads: int
     writes: int
@@ -163,10 +166,10 @@ class Param:
 
     @property
     def position(self) -> tuple[Any, ...]:
-        """What an export has in common with it: its layer's place, its name's ending, its shape."""
-        place = self.layer and (self.layer.index, self.layer.place)
+        """The layer's place, the name's ending and the shape, all of which survive an export."""
+        place = (self.layer.index, self.layer.place) if self.layer else None
         ending = re.search(r"([lr]\d+_)?([ih]2[hr]_)?[^_.]*$", self.name)
-        return place, ending and ending[0], self.shape
+        return place, ending[0] if ending else None, self.shape
 
     @property
     def side(self) -> str | None:
@@ -228,7 +231,8 @@ class Param:
         if self.layer.kind == "embedding":
             return 1, self.sizes[1]
         _, outputs, inputs, *kernel = self.block_shape(per_gate=False)
-        taps, stride = math.prod(kernel), math.prod(self.layer.stride)
+        taps = math.prod(kernel)
+        stride = math.prod(self.layer.stride)
         if self.layer.inputs_first:
             return taps * inputs / stride, taps * outputs
         return taps * inputs, taps * outputs / stride

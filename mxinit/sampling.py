@@ -1,4 +1,4 @@
-"""Distributions into NumPy buffers. Knows nothing of MXNet.
+"""Fill NumPy buffers with random values. This module does not import MXNet.
 
 A buffer is filled in blocks. Each block has its own generator state, hashed from the key and
 the block's number, so values do not depend on which thread fills it. Only SFC64's raw bits are
@@ -68,39 +68,48 @@ class Distribution:
             out[...] = values
             return
         flat = out.reshape(-1)
-        bounded = self.uniform or self.cut < 10
-        bounds = self._representable_bounds(out.dtype) if bounded else None
+        bounds = self._representable_bounds(out.dtype) if self._is_bounded else None
 
         def fill_block(number: int) -> None:
             block = flat[number * BLOCK : (number + 1) * BLOCK]
             values = np.empty(block.size, np.float32) if block.itemsize == 2 else block
-            try:
-                sampler = _idle_samplers.pop()
-            except IndexError:
-                sampler = _Sampler()
-            sampler.seed(subkey(key, number))
-            if self.uniform:
-                sampler.uniform(values)
-            elif bounded:
-                sampler.truncated_normal(values, self.cut)
-            else:
-                sampler.normal(values, self.scale)
-            _idle_samplers.append(sampler)
-            if bounded:
-                values *= self.scale
-            if self.mean:
-                values += self.mean
+            self._draw(values, subkey(key, number))
             if bounds and (values.min() < bounds[0] or values.max() > bounds[1]):
                 np.clip(values, *bounds, out=values)
             if values is not block:
                 block[:] = values
 
-        in_parallel(fill_block, -(-flat.size // BLOCK))
+        in_parallel(fill_block, math.ceil(flat.size / BLOCK))
+
+    @property
+    def _is_bounded(self) -> bool:
+        return self.uniform or self.cut < 10
+
+    def _draw(self, values: np.ndarray, key: bytes) -> None:
+        """Fill one block of float32 or float64 values."""
+        try:
+            sampler = _idle_samplers.pop()
+        except IndexError:
+            sampler = _Sampler()
+        sampler.seed(key)
+        if self.uniform:
+            sampler.uniform(values)
+            values *= self.scale
+        elif self._is_bounded:
+            sampler.truncated_normal(values, self.cut)
+            values *= self.scale
+        else:
+            sampler.normal(values, self.scale)
+        _idle_samplers.append(sampler)
+        if self.mean:
+            values += self.mean
 
     def _representable_bounds(self, dtype: np.dtype) -> tuple[float, float] | None:
         """The bounds rounded inward, so that rounding a value cannot carry it outside."""
-        low, high = self.mean - self.reach, self.mean + self.reach
-        first, last = dtype.type(low), dtype.type(high)
+        low = self.mean - self.reach
+        high = self.mean + self.reach
+        first = dtype.type(low)
+        last = dtype.type(high)
         if float(first) < low:
             first = np.nextafter(first, dtype.type(np.inf))
         if float(last) > high:
@@ -126,7 +135,8 @@ class _Sampler:
 
     def _words(self, count: int, size: int) -> np.ndarray:
         """`count` random signed integers of `size` bytes."""
-        return self._bits.random_raw(-(-count * size // 8)).view(_SIGNED[size])[:count]
+        raw = self._bits.random_raw(math.ceil(count * size / 8))
+        return raw.view(_SIGNED[size])[:count]
 
     def uniform(self, out: np.ndarray) -> None:
         words = self._words(out.size, out.itemsize)
@@ -134,14 +144,17 @@ class _Sampler:
 
     def normal(self, out: np.ndarray, scale: float = 1.0) -> None:
         """Box-Muller: unlike NumPy's ziggurat, every step of it is a SIMD loop."""
-        pairs, unit = (out.size + 1) // 2, 2.0 ** (-8 * out.itemsize)
+        pairs = (out.size + 1) // 2
+        unit = 2.0 ** (-8 * out.itemsize)
         words = self._words(2 * pairs, out.itemsize)
         # Apart from `out`: NumPy drops SIMD when an input so much as touches the output.
-        angle = radius = self._scratch.view(out.dtype)[:pairs]
+        angle = self._scratch.view(out.dtype)[:pairs]
         np.multiply(words[pairs:], 2 * math.pi * unit, angle, dtype=out.dtype)
-        first, second = out[:pairs], out[pairs:]
+        first = out[:pairs]
+        second = out[pairs:]
         np.cos(angle, first)
         np.sin(angle[: second.size], second)
+        radius = angle  # the angles are used up, so their memory is free
         np.multiply(words[:pairs].view(_UNSIGNED[out.itemsize]), unit, radius, dtype=out.dtype)
         radius += unit / 2
         np.log(radius, radius)
@@ -165,11 +178,11 @@ class _Sampler:
         if cut >= 1:
             self.normal(values)
             return np.abs(values) > cut
-        chance = np.empty_like(values)
+        threshold = np.empty_like(values)
         self.uniform(values)
-        self.uniform(chance)
+        self.uniform(threshold)
         values *= cut
-        return np.abs(chance) > np.exp(-(values**2) / 2)
+        return np.abs(threshold) > np.exp(-(values**2) / 2)
 
 
 _idle_samplers: list[_Sampler] = []

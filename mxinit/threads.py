@@ -17,7 +17,9 @@ def thread_count() -> int:
     wanted = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
     if wanted.isdecimal() and int(wanted) > 0:
         return int(wanted)
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def in_parallel(work: Callable[[int], None], count: int) -> None:
@@ -26,7 +28,8 @@ def in_parallel(work: Callable[[int], None], count: int) -> None:
     The caller works too, and never waits for a helper to begin, so it finishes without any.
     """
     if count == 1:
-        return work(0)
+        work(0)
+        return
     pending = iter(range(count))
     failures: list[BaseException] = []
 

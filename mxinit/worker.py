@@ -35,13 +35,15 @@ def in_worker(function: Function) -> Function:
     def call(*args: Any, **kwargs: Any) -> Any:
         if hasattr(_job, "cancelled"):
             return function(*args, **kwargs)
-        cancelled, running = threading.Event(), threading.Lock()
+        cancelled = threading.Event()
+        running = threading.Lock()
         ctx = mx.Context(mx.current_context())
-        shapes, arrays = mx.util.is_np_shape(), mx.util.is_np_array()
+        is_np_shape = mx.util.is_np_shape()
+        is_np_array = mx.util.is_np_array()
 
         def job() -> Any:
             _job.cancelled = cancelled
-            with running, ctx, mx.util.np_shape(shapes), mx.util.np_array(arrays):
+            with running, ctx, mx.util.np_shape(is_np_shape), mx.util.np_array(is_np_array):
                 check_cancelled()
                 # Overflow is something that we measure, not something to warn of.
                 with mx.name.NameManager(), mx.AttrScope(), np.errstate(all="ignore"):
@@ -54,15 +56,19 @@ def in_worker(function: Function) -> Function:
             return future.result()
         finally:
             cancelled.set()
-            with running:
+            with running:  # wait until the job has stopped
                 pass
 
     return cast(Function, call)
 
 
 def _with_generators_restored(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """NumPy's and Python's generators are shared by all threads, and a `forward` may use them."""
-    numpy_state, python_state = np.random.get_state(), random.getstate()
+    """Call `function`, and then restore NumPy's and Python's global random generators.
+
+    All threads share them, and a `forward` may use them.
+    """
+    numpy_state = np.random.get_state()
+    python_state = random.getstate()
     try:
         return function(*args, **kwargs)
     finally:
@@ -71,7 +77,10 @@ def _with_generators_restored(function: Callable[..., Any], /, *args: Any, **kwa
 
 
 def _is_users_record(record: logging.LogRecord) -> bool:
-    """The copy of a schedule, for one, would log each change of its learning rate."""
+    """A logging filter that drops what is logged inside a job.
+
+    A copied scheduler, for example, would log each change of its learning rate.
+    """
     return not hasattr(_job, "cancelled")
 
 

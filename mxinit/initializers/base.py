@@ -1,4 +1,4 @@
-"""The base class: what an initializer has to provide, and what makes it a value."""
+"""The base class of the initializers, which are immutable and can be stored as JSON."""
 
 from __future__ import annotations
 
@@ -65,9 +65,9 @@ class Initializer(mx.init.Initializer):
         That is not known of your own class, unless it sets `random = True` itself.
         """
         kind = type(self)
-        if kind.__module__.startswith("mxinit."):
+        if is_builtin(kind):
             return self.random
-        own_classes = (base for base in kind.__mro__ if not base.__module__.startswith("mxinit."))
+        own_classes = (base for base in kind.__mro__ if not is_builtin(base))
         return self.random and any("random" in vars(base) for base in own_classes)
 
     def check(self, param: Param) -> None:
@@ -123,6 +123,11 @@ class Initializer(mx.init.Initializer):
     __delattr__ = __setattr__
 
 
+def is_builtin(kind: type) -> bool:
+    """Whether a class is defined by mxinit, and not by MXNet or the user."""
+    return kind.__module__.startswith("mxinit.")
+
+
 @cache
 def _dispatch() -> Any:
     from ..schemes import dispatch  # late, since schemes are built on initializers
@@ -131,12 +136,13 @@ def _dispatch() -> Any:
 
 
 def _keeping_arguments(construct: Callable[..., None]) -> Callable[..., None]:
-    """A user's constructor, which may set attributes, and need not pass its arguments up."""
+    """Wrap a user's constructor so that it may set attributes, and its arguments are recorded."""
 
     @wraps(construct)
     def wrapper(self: Initializer, *args: Any, **kwargs: Any) -> None:
         if "_building" in vars(self):  # a subclass is calling up
-            return construct(self, *args, **kwargs)
+            construct(self, *args, **kwargs)
+            return
         self.__dict__["_building"] = True
         construct(self, *args, **kwargs)
         del self.__dict__["_building"]

@@ -81,22 +81,34 @@ def as_initializer(spec: Any) -> mx.init.Initializer:
         return _build(spec, {})
     if isinstance(spec, (list, tuple)) and len(spec) == 2 and isinstance(spec[1], dict):
         return _build(*spec)
-    names = [k for k in spec if str(k).lower() == "initializer"] if isinstance(spec, dict) else []
-    if names:
-        return _build(spec[names[0]], {k: v for k, v in spec.items() if k != names[0]})
-    hint = ""
-    if isinstance(spec, dict) and {"rules", "default"} & {str(key).lower() for key in spec}:
-        hint = ' Write a scheme as ["mxinit.scheme", {...}].'
+    if isinstance(spec, dict):
+        return _from_dict(spec)
     if isinstance(spec, (mx.init.Mixed, mx.init.Load)):
-        hint = " Use a Scheme in its place."
-    raise MxinitError(
+        raise _not_an_initializer(spec, " Use a Scheme in its place.")
+    raise _not_an_initializer(spec)
+
+
+def _from_dict(spec: dict[Any, Any]) -> mx.init.Initializer:
+    """Build an initializer from MXNet's dict form, `{"initializer": name, **arguments}`."""
+    for key in spec:
+        if str(key).lower() == "initializer":
+            arguments = dict(spec)
+            name = arguments.pop(key)
+            return _build(name, arguments)
+    if any(str(key).lower() in ("rules", "default") for key in spec):
+        raise _not_an_initializer(spec, ' Write a scheme as ["mxinit.scheme", {...}].')
+    raise _not_an_initializer(spec)
+
+
+def _not_an_initializer(spec: Any, hint: str = "") -> MxinitError:
+    return MxinitError(
         'expected an initializer, its name, or ["name", {arguments}], '
         f"not {reprlib.repr(spec)}.{hint}"
     )
 
 
 def as_formula(spec: Any) -> Initializer:
-    """As `as_initializer`, for one that another is to wrap, and that so needs a `fill`."""
+    """As `as_initializer`, but raise unless the result has a `fill` for a wrapper to call."""
     init = as_initializer(spec)
     if not isinstance(init, Initializer) or type(init).fill is Initializer.fill:
         raise MxinitError(f"init must be one of mxinit's formulas, not {init!r}")
@@ -104,7 +116,7 @@ def as_formula(spec: Any) -> Initializer:
 
 
 def as_stock_does(spec: Any) -> mx.init.Initializer:
-    """As `as_initializer`, but a random one of MXNet's stays so, and keeps its random stream."""
+    """As `as_initializer`, but keep MXNet's random initializers, and so their random stream."""
     init = as_initializer(spec)
     if isinstance(init, Initializer) and not init.random:
         return init
@@ -187,6 +199,7 @@ def _refuse_deep(spec: Any, room: int) -> None:
     if isinstance(spec, (list, dict)):
         if not room:
             raise RecursionError
-        for item in spec.values() if isinstance(spec, dict) else spec:
+        items = spec.values() if isinstance(spec, dict) else spec
+        for item in items:
             if isinstance(item, (list, dict)):
                 _refuse_deep(item, room - 1)

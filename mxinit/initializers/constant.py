@@ -1,4 +1,4 @@
-"""Given values."""
+"""Initializers that write given values, or keep the present ones."""
 
 from __future__ import annotations
 
@@ -22,7 +22,8 @@ class Constant(Initializer):
     '["mxinit.constant", {"value": [[1.0, 0.0], [0.0, 1.0]]}]'
     """
 
-    random = needs_layer = False
+    random = False
+    needs_layer = False
     broadcast = False
     value: float | np.ndarray
 
@@ -34,12 +35,16 @@ class Constant(Initializer):
 
     @property
     def is_draw(self) -> bool:
-        """An array may be a table of word vectors."""
+        """Whether the value is one number. An array may hold learned values, such as embeddings."""
         return not isinstance(self.value, np.ndarray)
 
     def check(self, param: Param) -> None:
         """Raise unless the value fits the shape and the dtype of `param`."""
         value = np.asarray(self.value)
+        self._check_shape(value, param)
+        self._check_dtype(value, param)
+
+    def _check_shape(self, value: np.ndarray, param: Param) -> None:
         if value.ndim and param.shape is not None:
             pairs = zip(param.shape[::-1], value.shape[::-1])
             fits = all(size in (0, n) or (self.broadcast and n == 1) for size, n in pairs)
@@ -50,11 +55,14 @@ class Constant(Initializer):
                     f"a Constant of shape {value.shape} does not fit {param.path}, "
                     f"of shape {param.shape}"
                 )
+
+    def _check_dtype(self, value: np.ndarray, param: Param) -> None:
         if param.dtype.kind == "f" and not value.ndim and abs(value.item()) <= 65504:
             return  # every float type holds it
         with np.errstate(all="ignore"):
             stored = value.astype(param.dtype)
-        if not (np.isfinite(stored) if param.dtype.kind == "f" else stored == value).all():
+        is_held = np.isfinite(stored) if param.dtype.kind == "f" else stored == value
+        if not is_held.all():
             raise MxinitError(
                 f"{param.path} is {param.dtype}, which cannot hold the Constant "
                 f"{reprlib.repr(value.tolist())}"
@@ -82,7 +90,8 @@ class Keep(Initializer):
     '["mxinit.keep", {}]'
     """
 
-    random = needs_layer = False
+    random = False
+    needs_layer = False
 
     def __init__(self) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""A start that was fitted to data, in a form that is small enough for a config."""
+"""Initializers that reproduce a fit to data, in a form that is small enough for a config."""
 
 from __future__ import annotations
 
@@ -30,7 +30,8 @@ class Fitted(Initializer):
     '["mxinit.fitted", {"shape": [2, 2], "scale": 0.0001220703125, "pairs"'
     """
 
-    random = needs_layer = False
+    random = False
+    needs_layer = False
     shape: list[int]
     scale: float
     pairs: bool
@@ -47,10 +48,8 @@ class Fitted(Initializer):
             raise MxinitError(
                 f"shape must be a list of sizes, and values base64, not {reprlib.repr(values)}"
             ) from None
-        if (
-            stored.size * (1 + flag("pairs", pairs)) != math.prod(shape)
-            or not np.isfinite(stored).all()
-        ):
+        count = 2 * stored.size if flag("pairs", pairs) else stored.size
+        if count != math.prod(shape) or not np.isfinite(stored).all():
             raise MxinitError(f"values does not hold the finite numbers of shape {shape}")
         optional = {} if formula is None else {"formula": as_formula(formula)}
         super().__init__(
@@ -59,7 +58,7 @@ class Fitted(Initializer):
 
     @property
     def is_draw(self) -> bool:
-        """What `suggest` has fitted, it can fit again."""
+        """Whether `suggest` made these values, in which case it may replace them."""
         return self.formula is not None
 
     @classmethod
@@ -109,7 +108,7 @@ class Seeded(Initializer):
 
     @property
     def is_draw(self) -> bool:
-        """As `init`."""
+        """Whether the values of `init` hold nothing learned."""
         return self.init.is_draw
 
     def check(self, param: Param) -> None:
@@ -121,6 +120,7 @@ class Seeded(Initializer):
         self.init.fill(out, param, subkey(b"%d" % self.seed, self._identity(param)))
 
     def _identity(self, param: Param) -> Any:
+        """Return the label that gives `param` a random stream of its own."""
         if self.by == "path":
             return param.path
         position = param.position
@@ -129,5 +129,5 @@ class Seeded(Initializer):
         return (*position, param.twin) if self.by and param.twin else position
 
     def std(self, param: Param) -> float | None:
-        """That of `init`."""
+        """The std that `init` intends."""
         return self.init.std(param)

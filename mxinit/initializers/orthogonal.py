@@ -147,7 +147,9 @@ class Mirrored(Blockwise):
 
     def halves(self, rows: int, columns: int) -> tuple[int, int]:
         """The shape of W."""
-        return rows // (1 + self.outputs), columns // (1 + self.inputs)
+        half_rows = rows // 2 if self.outputs else rows
+        half_columns = columns // 2 if self.inputs else columns
+        return half_rows, half_columns
 
     def matrix(self, rows: int, columns: int, dtype: np.dtype, key: bytes) -> np.ndarray:
         """W with its negated copies."""
@@ -159,4 +161,5 @@ class Mirrored(Blockwise):
     def squared_norm(self, rows: int, columns: int) -> float:
         """The sum of the squares of W, times the number of its copies."""
         half = self.halves(rows, columns)
-        return min(half) * (1 + self.inputs) * rows / half[0]
+        copies_per_row = 2 if self.inputs else 1
+        return min(half) * copies_per_row * rows / half[0]

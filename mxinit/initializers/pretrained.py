@@ -56,9 +56,8 @@ class Pretrained(Initializer):
 def _patterns(rename: Any) -> dict[str, str] | None:
     if rename is None:
         return None
-    if not isinstance(rename, dict) or not all(
-        isinstance(x, str) for x in (*rename, *rename.values())
-    ):
+    texts = (*rename, *rename.values()) if isinstance(rename, dict) else None
+    if texts is None or not all(isinstance(text, str) for text in texts):
         raise MxinitError(f"rename must be {{regex: replacement}}, not {reprlib.repr(rename)}")
     for pattern, replacement in rename.items():
         try:

@@ -15,7 +15,7 @@ from .constant import Constant
 
 
 class Standardized(Initializer):
-    """Makes a dense layer start as `init` would on (x - mean) / scale.
+    """Initializes a dense layer to compute on x what `init` would on (x - mean) / scale.
 
     Give it to both the weight, which becomes W / scale, and the bias, which becomes
     -(W / scale) @ mean, plus the value of `init` if that is a Constant. `mean` and `scale` are
@@ -32,7 +32,8 @@ class Standardized(Initializer):
 
     def __init__(self, init: Any, mean: Any = 0, scale: Any = 1) -> None:
         init = as_formula(init)
-        mean, scale = (np.asarray(Constant(given).value, float) for given in (mean, scale))
+        mean = np.asarray(Constant(mean).value, float)
+        scale = np.asarray(Constant(scale).value, float)
         if max(mean.ndim, scale.ndim) > 1 or (scale <= 0).any():
             raise MxinitError("mean and scale must be numbers or flat lists, and scale above 0")
         super().__init__(init=init, mean=mean.tolist(), scale=scale.tolist())
