@@ -15,13 +15,14 @@ from mxnet.ndarray import NDArray
 from ..arrays import as_numpy, classic, in_this_mode, stored_as
 from ..errors import MxinitError
 from ..graph.nodes import Node, variable_attrs
-from ..param import Param, role_from_name, saved_initializer
+from ..param import RUNNING_ROLES, Param, role_from_name, saved_initializer
 from ..worker import in_worker
 from .model import Model, forget_state
 from .origins import Note, Origin, note_of, origin_of
 
-#: The attributes of a Parameter for the note of its draw, and for its deferred initialization.
-NOTE, SCOPE = "_mxinit_drawn", "_mxinit_site"
+# The attributes that mxinit sets on a `gluon.Parameter`.
+NOTE = "_mxinit_drawn"  # the `Note` of the values that an initializer drew
+SCOPE = "_mxinit_site"  # the scope of its deferred initialization
 
 
 class GluonModel(Model):
@@ -86,7 +87,7 @@ class GluonModel(Model):
         return {name: param._data or [] for name, param in self.parameters.items()}
 
     def sparse_gradients(self) -> set[str]:
-        """By their `grad_stype`."""
+        """The names of the parameters whose `grad_stype` is row-sparse."""
         return {name for name, p in self.parameters.items() if p._grad_stype == "row_sparse"}
 
     @property
@@ -99,7 +100,7 @@ class GluonModel(Model):
         return any(param._deferred_init for param in self.parameters.values())
 
     def pending_initializer(self, name: str) -> Any:
-        """From the parameter."""
+        """The initializer that a deferred parameter will get, or None."""
         deferred = self.parameters[name]._deferred_init
         return deferred[0] if deferred else None
 
@@ -117,7 +118,7 @@ class GluonModel(Model):
                 param._finish_deferred_init()
 
     def history(self, name: str) -> tuple[Note, int]:
-        """From the parameter and its Trainer."""
+        """The note of a parameter's draw, and how often its Trainer has updated it."""
         param = self.parameters[name]
         return vars(param).get(NOTE), update_count(param)
 
@@ -129,27 +130,27 @@ class GluonModel(Model):
         targets = [self.parameters[name] for name in values]
         for param in targets:
             _refuse_if_stored_elsewhere(param)
-        wanted = [ctx] if isinstance(ctx, mx.Context) else ctx and list(ctx)
-        usual = wanted or self._contexts()
-        arrays = {p: stored_as(classic(values[p.name]), p._stype) for p in targets}
-        moved = [p for p in targets if p._data is None or wanted not in (None, p._ctx_list)]
-        with undone_on_failure(moved):  # this part allocates, and so can fail
-            for param in moved:
-                array = arrays.pop(param)
-                contexts = wanted or (param.list_ctx() if param._deferred_init else usual)
-                param.shape, param._deferred_init = array.shape, ()
-                param._init_impl(in_this_mode(array), contexts)
-                for copy in param._data:
-                    copy.wait_to_read()
-        for param, array in arrays.items():
-            for copy in param._data:  # `set_data` fails on scalars, and in NumPy mode after a load
-                array.copyto(classic(copy))
+        self._store(targets, values, ctx)
         reset_optimizer(targets)
         for param in targets:
             vars(param).pop(SCOPE, None)
             vars(param)[NOTE] = note_of(values[param.name], 0) if param.name in drawn else None
         for trainer in {param._trainer for param in targets if _is_in_kvstore(param)}:
             _refill_kvstore(trainer, targets)
+
+    def _store(self, targets: list[gluon.Parameter], values: dict[str, NDArray], ctx: Any) -> None:
+        """Copy `values` into `targets`. Those that need new arrays go first, as that can fail."""
+        wanted = _context_list(ctx)
+        usual = wanted or self._contexts()
+        arrays = {p: stored_as(classic(values[p.name]), p._stype) for p in targets}
+        moved = [p for p in targets if p._data is None or wanted not in (None, p._ctx_list)]
+        with undone_on_failure(moved):
+            for param in moved:
+                contexts = param.list_ctx() if param._deferred_init and not wanted else usual
+                _allocate(param, arrays.pop(param), contexts)
+        for param, array in arrays.items():
+            for copy in param._data:  # `set_data` fails on scalars, and in NumPy mode after a load
+                array.copyto(classic(copy))
 
     def _contexts(self) -> list[mx.Context]:
         placed = (p for p in self.parameters.values() if p._data is not None or p._deferred_init)
@@ -160,9 +161,25 @@ class GluonModel(Model):
         return self._contexts()[0]
 
 
+def _context_list(ctx: Any) -> list[mx.Context] | None:
+    if isinstance(ctx, mx.Context):
+        return [ctx]
+    return list(ctx) if ctx else ctx
+
+
+def _allocate(param: gluon.Parameter, array: NDArray, contexts: list[mx.Context]) -> None:
+    """Give `param` a new copy of `array` on each context, and wait so that a failure shows."""
+    param.shape = array.shape
+    param._deferred_init = ()
+    param._init_impl(in_this_mode(array), contexts)
+    for copy in param._data:
+        copy.wait_to_read()
+
+
 def blocks_in(block: gluon.Block) -> list[gluon.Block]:
     """`block` and all blocks below it, each once, parents first."""
-    found, stack = {}, [block]
+    found = {}
+    stack = [block]
     while stack:
         child = stack.pop()
         if id(child) not in found:
@@ -175,16 +192,21 @@ def declare(
     param: gluon.Parameter, paths: tuple[str, ...] = (), saved: dict[str, str] | None = None
 ) -> Param:
     """A Gluon parameter as a Param. `saved` has the attributes of its variable in a symbol."""
-    own_init, shape, lr_mult = param.init, param.shape, param.lr_mult
+    own_init = param.init
+    shape = param.shape
+    lr_mult = param.lr_mult
     if saved:
         own_init = own_init or saved_initializer(saved)
-        shape = shape if shape is not None else Node("null", "", saved).sizes("__shape__") or None
+        if shape is None:
+            shape = Node("null", "", saved).sizes("__shape__") or None
+    if shape:
+        shape = tuple(max(size, 0) for size in shape)  # NumPy mode marks an unknown size with -1
     role = role_from_name(param.name, saved is None, own_init)
     trainable = param.grad_req != "null"
-    could_learn = param._differentiable and not role.startswith("running") and role != "constant"
+    could_learn = param._differentiable and role not in RUNNING_ROLES and role != "constant"
     return Param(
         param.name,
-        shape and tuple(max(size, 0) for size in shape),
+        shape,
         np.dtype(param.dtype or "float32"),
         role,
         paths,
@@ -198,15 +220,17 @@ def values_of(param: gluon.Parameter) -> NDArray | None:
     """The array of a parameter, if it has one."""
     if param._data is None:
         return param._deferred_init[3] if param._deferred_init else None
-    return (
-        _every_row(param) if param._stype != "default" and _is_in_kvstore(param) else param._data[0]
-    )
+    if param._stype != "default" and _is_in_kvstore(param):
+        return _every_row(param)
+    return param._data[0]
 
 
 def update_count(param: gluon.Parameter) -> int:
     """How often the parameter's Trainer has updated it."""
     trainer = param._trainer
-    counts = trainer.optimizer._all_index_update_counts.values() if trainer else ()
+    if not trainer:
+        return 0
+    counts = trainer.optimizer._all_index_update_counts.values()
     return max((count.get(trainer._param2idx[param.name], 0) for count in counts), default=0)
 
 
@@ -218,12 +242,14 @@ def drawn_note(param: gluon.Parameter) -> Note:
 
 def is_drawn(param: gluon.Parameter) -> bool:
     """Whether the parameter still has the values that an initializer drew."""
-    note = param._data and vars(param).get(NOTE)
-    return bool(note) and origin_of(param._data[0], note, update_count(param)) is Origin.DRAWN
+    note = vars(param).get(NOTE)
+    if not param._data or not note:
+        return False
+    return origin_of(param._data[0], note, update_count(param)) is Origin.DRAWN
 
 
 def _every_row(param: gluon.Parameter) -> NDArray:
-    """Only the kvstore has all of a sparse parameter."""
+    """Pull all rows of a sparse parameter from the kvstore, which alone has them."""
     whole = mx.nd.zeros(param.shape, dtype=param.dtype, stype="row_sparse")
     rows = mx.nd.arange(param.shape[0], dtype="int64")
     param._trainer._kvstore.row_sparse_pull(param._trainer._param2idx[param.name], whole, 0, rows)
@@ -231,12 +257,14 @@ def _every_row(param: gluon.Parameter) -> NDArray:
 
 
 def reset_optimizer(params: Iterable[gluon.Parameter]) -> None:
-    """Make each parameter's Trainer forget what it has gathered about it."""
+    """Drop the optimizer state of each parameter from its Trainer."""
     for param in params:
         trainer = param._trainer
-        if trainer:
-            in_store = [getattr(trainer._kvstore, "_updater", None)]
-            for updater in filter(None, trainer._updaters + in_store):
+        if not trainer:
+            continue
+        kvstore_updater = getattr(trainer._kvstore, "_updater", None)
+        for updater in (*trainer._updaters, kvstore_updater):
+            if updater:
                 forget_state(updater, trainer._param2idx[param.name])
 
 
@@ -261,8 +289,9 @@ def undone_on_failure(params: list[gluon.Parameter]) -> Iterator[None]:
 
 def _is_in_kvstore(param: gluon.Parameter) -> bool:
     trainer = param._trainer
-    updating = trainer and trainer._kv_initialized and trainer._update_on_kvstore
-    return bool(updating) and param not in trainer._params_to_init
+    if not (trainer and trainer._kv_initialized and trainer._update_on_kvstore):
+        return False
+    return param not in trainer._params_to_init
 
 
 def _refuse_if_stored_elsewhere(param: gluon.Parameter) -> None:
@@ -277,7 +306,7 @@ def _refuse_if_stored_elsewhere(param: gluon.Parameter) -> None:
 
 
 def _refill_kvstore(trainer: gluon.Trainer, written: list[gluon.Parameter]) -> None:
-    """A local kvstore cannot be overwritten, so the Trainer gets a new one with the same state."""
+    """Give the Trainer a new kvstore with the same state, as a local one cannot be overwritten."""
     for param in trainer._params:
         if param._stype != "default" and param not in written:
             for copy in param._data:

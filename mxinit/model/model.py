@@ -1,4 +1,4 @@
-"""The user's model, of which mxinit only reads, until one commit writes to it."""
+"""The interface through which mxinit reads the user's model, and writes to it in one step."""
 
 from __future__ import annotations
 
@@ -74,7 +74,7 @@ class Model(ABC):
         return {name: origin_of(x, *self.history(name)) for name, x in self.values().items()}
 
     def snapshot(self) -> Model:
-        """A model to read, which keeps the present values and origins however this one goes on."""
+        """Return a copy for reading, whose values and origins stay as they are now."""
         mx.nd.waitall()  # a running MKLDNN deconvolution has its weight transposed in place
         with mx.autograd.pause():
             held = {name: array.copyto(mx.cpu()) for name, array in self.held().items()}

@@ -60,7 +60,7 @@ class ModuleModel(Model):
         return dict(zip(names + group.aux_names, group.param_arrays + group.aux_arrays))
 
     def sparse_gradients(self) -> set[str]:
-        """By the arrays that MXNet has bound."""
+        """The names of the parameters whose bound gradient arrays are row-sparse."""
         group = self.bound._exec_group
         pairs = zip(self.device_arrays(), group.grad_arrays or ())
         return {name for name, on in pairs if on[0] is not None and on[0].stype == "row_sparse"}
@@ -76,23 +76,24 @@ class ModuleModel(Model):
 
     def states(self, bucket: Any, data: dict[str, NDArray]) -> dict[str, NDArray]:
         """Copies of the recurrent states, or zeros where they were bound for another batch size."""
-        group, symbol = self.bound._exec_group, self.symbol(bucket)[0]
+        group = self.bound._exec_group
+        symbol = self.symbol(bucket)[0]
         states = {name: on[0].copy() for name, on in zip(group.state_names, group.state_arrays)}
         sizes = inferred_shapes(symbol, {n: x.shape for n, x in data.items()}) if states else {}
-        return {
-            name: x
-            if sizes.get(name, x.shape) == x.shape
-            else mx.nd.zeros(sizes[name], x.ctx, x.dtype)
-            for name, x in states.items()
-        }
+        for name, state in states.items():
+            if sizes.get(name, state.shape) != state.shape:
+                states[name] = mx.nd.zeros(sizes[name], state.ctx, state.dtype)
+        return states
 
     def declared(self) -> dict[str, Param]:
         """Every parameter by name. Shapes are known once the Module is bound."""
         module = self._plain
         arrays = self.device_arrays() if module.binded else {}
-        attrs, params = module.symbol.attr_dict(), {}
+        attrs = module.symbol.attr_dict()
+        params = {}
         for name in module._param_names + module._aux_names:
-            saved, array = attrs.get(name, {}), arrays.get(name, [None])[0]
+            saved = attrs.get(name, {})
+            array = arrays[name][0] if name in arrays else None
             role = role_from_name(name, False, saved_initializer(saved))
             could_learn = name in module._param_names and role != "constant"
             fixed = name in module._fixed_param_names or not float(saved.get("__lr_mult__", 1))
@@ -127,12 +128,18 @@ class ModuleModel(Model):
         A Module has one flag for all its parameters. A layer that a partial load skipped has no
         note, and is zero throughout.
         """
-        arrays, notes = self.held(), self.notes
+        arrays = self.held()
+        notes = self.notes
         blank = {n for n, x in arrays.items() if n not in notes and not as_numpy(x).any()}
+        if not blank:
+            return arrays
         layers = defaultdict(set)
-        for name, param in self.described().items() if blank else ():
+        for name, param in self.described().items():
             layers[param.layer or name].add(name)
-        skipped = {n for names in layers.values() if names & arrays.keys() <= blank for n in names}
+        skipped = set()
+        for names in layers.values():
+            if (names & arrays.keys()) <= blank:
+                skipped |= names
         return {name: array for name, array in arrays.items() if name not in skipped}
 
     @property
@@ -153,15 +160,19 @@ class ModuleModel(Model):
         return self.source._context[0] if not self.source.binded else self.bound._context[0]
 
     def history(self, name: str) -> tuple[Note, int]:
-        """From the notes and the Module's optimizer. A kvstore knows parameters by name."""
+        """The note of a parameter's draw, and how often the optimizer has updated it."""
         optimizer = self.bound._optimizer
-        counts = optimizer._all_index_update_counts.values() if optimizer else ()
-        keys = [name, *self._indices(name)] if optimizer else []
+        if not optimizer:
+            return self.notes.get(name), 0
+        counts = optimizer._all_index_update_counts.values()
+        keys = [name, *self._indices(name)]  # a kvstore knows parameters by name
         updates = max((count.get(key, 0) for count in counts for key in keys), default=0)
         return self.notes.get(name), updates
 
     def _indices(self, name: str) -> list[int]:
-        names, devices = self.bound._exec_group.param_names, len(self.bound._context)
+        """The optimizer's indices for a parameter, one for each device."""
+        names = self.bound._exec_group.param_names
+        devices = len(self.bound._context)
         return [names.index(name) * devices + i for i in range(devices)] if name in names else []
 
     @in_worker
@@ -182,14 +193,18 @@ class ModuleModel(Model):
         arrays = {n: stored_as(classic(x), on_devices[n][0].stype) for n, x in values.items()}
         for name, array in arrays.items():
             # Replaced, not overwritten: the old array may be one that the user loaded and holds.
-            (bound._aux_params if name in bound._aux_names else bound._arg_params)[name] = array
+            host = bound._aux_params if name in bound._aux_names else bound._arg_params
+            host[name] = array
             for copy in on_devices[name]:
                 array.copyto(copy)
             self.reset_optimizer(name)
-        self.source.params_initialized = bound.params_initialized = True
+        self.source.params_initialized = True
+        bound.params_initialized = True
         self.note(arrays, drawn)
 
     def reset_optimizer(self, name: str) -> None:
-        """Make the optimizer forget what it has gathered about a parameter."""
-        for index in self._indices(name) if self.bound._updater else ():
+        """Drop the optimizer state of a parameter."""
+        if not self.bound._updater:
+            return
+        for index in self._indices(name):
             forget_state(self.bound._updater, index)

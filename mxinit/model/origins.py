@@ -1,7 +1,7 @@
 """Where a parameter's values came from: drawn by an initializer, stepped, or given.
 
 MXNet leaves no trace of it. So each draw is noted with a checksum, and the values count as drawn
-for as long as they match it. Whatever changes them, by any route, ends that. Only a known random
+for as long as they match it. Any change to them ends that. Only a known random
 initializer or a scalar constant makes a draw: any other may have handed over learned values.
 """
 
@@ -25,14 +25,24 @@ from ..initializers.base import Initializer
 Note = Optional[tuple[int, int]]
 
 _STOCK_DRAWS = (
-    *(mx.init.Uniform, mx.init.Normal, mx.init.Xavier, mx.init.MSRAPrelu, mx.init.Orthogonal),
-    *(mx.init.Zero, mx.init.One, mx.init.LSTMBias),
+    mx.init.Uniform,
+    mx.init.Normal,
+    mx.init.Xavier,
+    mx.init.MSRAPrelu,
+    mx.init.Orthogonal,
+    mx.init.Zero,
+    mx.init.One,
+    mx.init.LSTMBias,
 )
 _KNOWN_CALLS = (mx.init.Initializer.__call__, Initializer.__call__)
 
 
 class Origin(enum.Enum):
-    """`GIVEN` values were loaded, set by hand, or there before mxinit was imported."""
+    """Where a parameter's values came from.
+
+    `DRAWN` values are an initializer's, and `STEPPED` ones were updated by an optimizer. `GIVEN`
+    values were loaded, set by hand, or there before mxinit was imported.
+    """
 
     DRAWN = enum.auto()
     STEPPED = enum.auto()
@@ -46,9 +56,12 @@ def note_of(array: NDArray | np.ndarray, updates: int) -> Note:
 
 def origin_of(array: NDArray, note: Note, updates: int) -> Origin:
     """The origin of `array`, which its optimizer has updated so many times."""
-    if updates and not (note and note[1] == updates):
+    if not note:
+        return Origin.STEPPED if updates else Origin.GIVEN
+    checksum, updates_at_draw = note
+    if updates and updates != updates_at_draw:
         return Origin.STEPPED
-    return Origin.DRAWN if note and note[0] == _checksum(array) else Origin.GIVEN
+    return Origin.DRAWN if checksum == _checksum(array) else Origin.GIVEN
 
 
 def is_draw(init: Any) -> bool:
@@ -60,6 +73,11 @@ def is_draw(init: Any) -> bool:
     if type(init) is mx.init.Constant:
         return np.ndim(init.value) == 0
     return type(init) in _STOCK_DRAWS
+
+
+def is_fused_rnn(text: str) -> bool:
+    """Whether `text` is the JSON of an `mx.init.FusedRNN`."""
+    return text.startswith('["fusedrnn"')
 
 
 def draws_parameter(whole: Any, name: str, own: Any) -> bool:
@@ -77,7 +95,7 @@ def draws_parameter(whole: Any, name: str, own: Any) -> bool:
         return False
     if not (isinstance(whole, str) or type(whole).__call__ in _KNOWN_CALLS):
         return False  # it may ignore the parameter's own initializer
-    if isinstance(own, str) and own.startswith('["fusedrnn"'):
+    if isinstance(own, str) and is_fused_rnn(own):
         own = json.loads(own)[1]["init"]
     return is_draw(own or whole)
 

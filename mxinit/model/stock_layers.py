@@ -10,7 +10,7 @@ from typing import Any
 from mxnet import gluon
 from mxnet.gluon import nn, rnn
 
-from ..param import Layer, Param, side_of
+from ..param import RUNNING_ROLES, Layer, Param, side_of
 from .gluon import GluonModel
 
 # From MXNet 1.8 on, BatchNorm shares a base class with BatchNormReLU.
@@ -31,7 +31,9 @@ def stock_layers(
     found: dict[str, Param] = {}
     shared = set()
     for block in model.blocks:
-        for param in _read(block, params) if block._reg_params and _is_stock(block) else ():
+        if not block._reg_params or not _is_stock(block):
+            continue
+        for param in _read(block, params):
             if found.setdefault(param.name, param).layer != param.layer:
                 shared.add(param.name)
     for name, param in found.items():
@@ -47,21 +49,39 @@ def _is_stock(block: gluon.Block) -> bool:
 
 
 def _read(block: Any, params: dict[str, Param]) -> Iterator[Param]:
+    """Yield the parameters of one of Gluon's own blocks, with their roles and their layer."""
     own = {key: params[p.name] for key, p in block._reg_params.items() if p.name in params}
     if isinstance(block, _NORMS):
-        for role, param in own.items():  # the statistics of a frozen layer are frozen with it
-            frozen = own["beta"].frozen if role.startswith("running") else param.frozen
-            yield replace(param, role=role, layer=Layer("norm"), frozen=frozen)
+        yield from _read_norm(own)
     elif isinstance(block, nn.PReLU):
         yield replace(own["alpha"], role="alpha")
     elif isinstance(block, _RECURRENT):
-        gates = next((n for kind, n in _CELL_GATES.items() if isinstance(block, kind)), 0)
-        for key, param in own.items():
-            stacked = 1 if side_of(key) == "projection" else gates or block._gates
-            layer = Layer("rnn", gates=stacked, hidden=block._hidden_size)
-            yield param.placed(key.rpartition("_")[2], layer)
-    elif "weight" in own and (weighted := _weighted_layer(block, own["weight"])):
-        yield from (own[role].placed(role, weighted) for role in ("weight", "bias") if role in own)
+        yield from _read_recurrent(block, own)
+    elif "weight" in own:
+        yield from _read_weighted(block, own)
+
+
+def _read_norm(own: dict[str, Param]) -> Iterator[Param]:
+    for role, param in own.items():  # the statistics of a frozen layer are frozen with it
+        frozen = own["beta"].frozen if role in RUNNING_ROLES else param.frozen
+        yield replace(param, role=role, layer=Layer("norm"), frozen=frozen)
+
+
+def _read_recurrent(block: Any, own: dict[str, Param]) -> Iterator[Param]:
+    cell_gates = next((n for kind, n in _CELL_GATES.items() if isinstance(block, kind)), 0)
+    for key, param in own.items():
+        gates = 1 if side_of(key) == "projection" else cell_gates or block._gates
+        layer = Layer("rnn", gates=gates, hidden=block._hidden_size)
+        yield param.placed(key.rpartition("_")[2], layer)
+
+
+def _read_weighted(block: gluon.Block, own: dict[str, Param]) -> Iterator[Param]:
+    layer = _weighted_layer(block, own["weight"])
+    if layer is None:
+        return
+    for role in ("weight", "bias"):
+        if role in own:
+            yield own[role].placed(role, layer)
 
 
 def _weighted_layer(block: gluon.Block, weight: Param) -> Layer | None:
@@ -72,7 +92,8 @@ def _weighted_layer(block: gluon.Block, weight: Param) -> Layer | None:
         return layer("embedding")
     if not isinstance(block, nn.conv_layers._Conv):
         return None
-    is_transposed, settings = block._op_name.lower() == "deconvolution", block._kwargs
+    is_transposed = block._op_name.lower() == "deconvolution"
+    settings = block._kwargs
     return layer(
         "deconv" if is_transposed else "conv",
         stride=tuple(settings["stride"]),
