@@ -15,7 +15,7 @@ from .scopes import GluonScope
 
 
 class BoundScheme(Initializer, register=False):
-    """What `Scheme.bind` returns."""
+    """A scheme together with its model and its seed, as `Scheme.bind` returns it."""
 
     scheme: RuleSet
     model: Model
@@ -23,7 +23,9 @@ class BoundScheme(Initializer, register=False):
     scope: GluonScope | None  # a Module is described anew, as MXNet may have inferred shapes since
     names: frozenset[str]
 
-    __eq__, __hash__, __reduce__ = object.__eq__, object.__hash__, object.__reduce__
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+    __reduce__ = object.__reduce__
 
     def __init__(
         self, scheme: RuleSet, model: Model, seed: int | None, data: Sequence[Any]
@@ -31,8 +33,10 @@ class BoundScheme(Initializer, register=False):
         seed = None if seed is None else integer("seed", seed)
         resolver = Resolver(scheme, describe(model, data), model.default_scale)
         resolver.require_matches()
-        held = {n for n in model.values() if resolver.assignments(n)[0].keeps}
-        for name in (name for name in resolver.params if name not in held):
+        kept = {name for name in model.values() if resolver.assignments(name)[0].keeps}
+        for name in resolver.params:
+            if name in kept:
+                continue
             for assignment in resolver.assignments(name):
                 assignment.check()
         scope = None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import mxnet as mx
@@ -12,14 +13,17 @@ import numpy as np
 from mxnet.ndarray import NDArray
 
 from ..arrays import as_numpy, classic, fill_in_place, in_this_mode, request_key, stored_as
-from ..initializers.base import Initializer
+from ..initializers.base import Initializer, is_builtin
 from ..sampling import subkey
 from .loading import Loaded
 from .resolver import Assignment
 
 
 class Resolved(mx.init.InitDesc):
-    """The name of a parameter whose initializer is chosen. It passes through a user's overrides."""
+    """A parameter's name, with callbacks that fill it from the initializer that was chosen.
+
+    A user's override of `__call__` or `_init_weight` passes it to the base class, which calls them.
+    """
 
     on_call: Callable[[NDArray], None]
     on_init_weight: Callable[[NDArray], None]
@@ -27,7 +31,7 @@ class Resolved(mx.init.InitDesc):
 
 @dataclass(frozen=True)
 class Filler:
-    """The one loop that fills a parameter, whoever asks.
+    """Fills parameters, both for MXNet's calls and for `mxinit.initialize`.
 
     `entry` is the initializer that the user gave, and `entered` its method that is running already.
     `weight_of` gives a layer's weight by name, for a bias that depends on it.
@@ -55,7 +59,7 @@ class Filler:
                 _fill(assignment, part, self)
 
     def _with_base(self, assignment: Assignment, base: Assignment) -> Assignment:
-        """The assignment of a checkpoint's array, with the values for what that lacks."""
+        """Compute the values that a checkpoint lacks, and return the assignment with them."""
         loaded = assignment.init
         assert isinstance(loaded, Loaded)
         assignment.check()
@@ -67,15 +71,16 @@ class Filler:
 
 
 def pieces(assignments: list[Assignment], array: NDArray) -> Iterator[tuple[Assignment, NDArray]]:
-    """Each assignment of a parameter, with its share of `array`."""
-    start = 0
+    """Yield each assignment of a parameter with the view of `array` that it fills."""
+    if len(assignments) == 1:
+        yield assignments[0], array
+        return
+    offset = 0
     for assignment in assignments:
-        if len(assignments) == 1:
-            yield assignment, array
-        else:
-            end = start + math.prod(assignment.param.sizes)
-            yield assignment, classic(array)[start:end].reshape(assignment.param.sizes)
-            start = end
+        shape = assignment.param.sizes
+        size = math.prod(shape)
+        yield assignment, classic(array)[offset : offset + size].reshape(shape)
+        offset += size
 
 
 def _with_weight(assignment: Assignment, weight: NDArray | None) -> Assignment:
@@ -88,49 +93,57 @@ def _with_weight(assignment: Assignment, weight: NDArray | None) -> Assignment:
 
 
 def _fill(assignment: Assignment, array: NDArray, filler: Filler) -> None:
-    """Write all of `array`, through the methods that MXNet would call, as a subclass expects."""
-    seed, entry, entered = filler.seed, filler.entry, filler.entered
+    """Check an assignment, and write all of `array`."""
     assignment.check()
-    param, init, through = assignment.param, assignment.init, assignment.through or assignment.init
+    through = assignment.through or assignment.init
+    has_no_override = is_builtin(type(assignment.init)) and is_builtin(type(through))
+    if has_no_override and assignment.method == "_init_weight":
+        _write(assignment, filler, array)
+    else:
+        _fill_through_overrides(assignment, array, filler)
+
+
+def _write(assignment: Assignment, filler: Filler, array: NDArray) -> None:
+    """Call the initializer's `fill` on the memory of `array`."""
+    init = assignment.init
+    param = assignment.param
+    assert init is not None
+    if filler.seed is None and init.random:
+        read_key = request_key()
+    else:
+        read_key = partial(subkey, str(filler.seed).encode(), param.path)
+    is_new = filler.is_new and is_builtin(type(init))
+    with assignment.located():
+        fill_in_place(array, lambda out: init.fill(out, param, read_key()), is_new)
+
+
+def _fill_through_overrides(assignment: Assignment, array: NDArray, filler: Filler) -> None:
+    """Fill `array` through the methods that MXNet would call, as a user's subclass expects."""
+    init = assignment.init
+    through = assignment.through or init
+    name = assignment.param.name
     assert init is not None and through is not None
 
-    is_ours = type(init).__module__.startswith("mxinit.")
-
-    def write(target: NDArray) -> None:
-        drawn = seed is None and init.random
-        read_key = request_key() if drawn else lambda: subkey(str(seed).encode(), param.path)
-        with assignment.located():
-            fill_in_place(
-                target, lambda out: init.fill(out, param, read_key()), filler.is_new and is_ours
-            )
-
-    def dispatch(target: NDArray) -> None:
+    def call_method(target: NDArray) -> None:
         if assignment.method != "_init_weight":
             getattr(init, assignment.method)(desc, target)
-        elif entered == "_init_weight" and is_same(init, entry):
-            write(target)
+        elif filler.entered == "_init_weight" and is_same(init, filler.entry):
+            _write(assignment, filler, target)
         else:
             init._init_weight(desc, target)
 
-    if (
-        is_ours
-        and type(through).__module__.startswith("mxinit.")
-        and assignment.method == "_init_weight"
-    ):
-        return write(array)  # there is no override to pass through
-    desc = Resolved(param.name, {}, entry)
-    desc.on_call, desc.on_init_weight = dispatch, write
+    desc = Resolved(name, {}, filler.entry)
+    desc.on_call = call_method
+    desc.on_init_weight = partial(_write, assignment, filler)
     if not is_seedable(init):
         fill_in_place(array, lambda out: out.fill(0))  # as from MXNet; it may not write them all
-    if isinstance(through, Initializer):
-        skipped = (entered and is_same(through, entry)) or assignment.through is None
-        if skipped:
-            dispatch(in_this_mode(array))
-        else:
-            through(desc, in_this_mode(array))
-    else:
+    if not isinstance(through, Initializer):
         attrs = {"__init__": init} if assignment.method == "_init_weight" else {}
-        through(mx.init.InitDesc(param.name, attrs, entry), in_this_mode(array))
+        through(mx.init.InitDesc(name, attrs, filler.entry), in_this_mode(array))
+    elif (filler.entered and is_same(through, filler.entry)) or assignment.through is None:
+        call_method(in_this_mode(array))
+    else:
+        through(desc, in_this_mode(array))
 
 
 def is_same(one: Any, other: Any) -> bool:
@@ -146,5 +159,6 @@ def is_seedable(init: Any) -> bool:
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype) -> NDArray:
-    """A host array to fill."""
-    return (mx.np if mx.util.is_np_array() else mx.nd).empty(shape, ctx=mx.cpu(), dtype=dtype)
+    """Return an uninitialized CPU array, of the array class of the current mode."""
+    arrays = mx.np if mx.util.is_np_array() else mx.nd
+    return arrays.empty(shape, ctx=mx.cpu(), dtype=dtype)

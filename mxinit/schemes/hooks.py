@@ -1,4 +1,4 @@
-"""All of mxinit's lasting wrappers around MXNet. They take notes, and leave its results alone.
+"""All of mxinit's lasting wrappers around MXNet. They observe, and change no result.
 
 MXNet gives an initializer only a name and an array. These note which model is being initialized,
 what its parameters held, and whether their values were drawn or loaded.
@@ -20,12 +20,12 @@ from mxnet import gluon
 from mxnet.gluon.utils import shape_is_known
 
 from ..arrays import allocate, in_this_mode
-from ..initializers.base import Initializer
+from ..initializers.base import Initializer, is_builtin
 from ..model import GluonModel, ModuleModel
 from ..model import gluon as storage
 from ..model.gluon import NOTE, SCOPE
 from ..model.module import NOTES
-from ..model.origins import draws_parameter, note_of
+from ..model.origins import Note, draws_parameter, note_of
 from .scopes import GluonScope, InitCall, ModuleScope, live_blocks, present
 
 Stock = Callable[..., Any]
@@ -56,7 +56,7 @@ def install() -> None:
 
 
 def wrapped(stock: Stock, wrapper: Stock) -> Stock:
-    """A function in the place of `stock`, which calls `wrapper` with that and its arguments."""
+    """Return a replacement for `stock` that calls `wrapper(stock, *args, **kwargs)`."""
 
     @wraps(stock)
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -73,11 +73,13 @@ def _new_block(kind: type, *_: Any, **__: Any) -> gluon.Block:
 
 def _collect_params(stock: Stock, block: gluon.Block, *args: Any, **kwargs: Any) -> Any:
     params = stock(block, *args, **kwargs)
-    collected_from[params] = live_blocks[id(block)] = block
+    collected_from[params] = block
+    live_blocks[id(block)] = block
     return params
 
 
 def _without_a_draw(stock: Stock, param: gluon.Parameter, *args: Any, **kwargs: Any) -> None:
+    """Run `stock`, and record that the parameter does not hold an initializer's values."""
     stock(param, *args, **kwargs)
     vars(param).pop(SCOPE, None)
     vars(param)[NOTE] = None
@@ -91,14 +93,15 @@ def _cast(stock: Stock, param: gluon.Parameter, dtype: Any) -> None:
 
 
 class _GluonInitCall(InitCall):
-    """Leaves every parameter as it was if one of mxinit's initializers fails."""
+    """A Gluon initialization that restores every parameter if an initializer of mxinit fails."""
 
     scope: GluonScope
 
     def __enter__(self) -> _GluonInitCall:
         self.before: dict[gluon.Parameter, dict[str, Any]] = {}
         self.filled: dict[gluon.Parameter, Any] = {}  # with the note, if it has been taken
-        self._outer, present.init_call = present.init_call, self
+        self._outer = present.init_call
+        present.init_call = self
         return self
 
     def __exit__(self, failure: Any, *_: object) -> None:
@@ -117,20 +120,20 @@ class _GluonInitCall(InitCall):
                 storage.release_from_kvstore(param)
             if param.name in self.kept:
                 continue
-            is_drawn = self.is_drawn[param.name]
-            vars(param)[NOTE] = (note or storage.drawn_note(param)) if is_drawn else None
+            if self.is_drawn[param.name]:
+                vars(param)[NOTE] = note or storage.drawn_note(param)
+            else:
+                vars(param)[NOTE] = None
 
 
 def _initialize_all(stock: Stock, params: gluon.ParameterDict, *args: Any, **kwargs: Any) -> None:
     root = collected_from.get(params)
     with _GluonInitCall(GluonScope(params.values(), root)):
         stock(params, *args, **kwargs)
-    waiting = (param._deferred_init[2] for param in params.values() if param._deferred_init)
-    if (
-        root is not None
-        and _may_be_ours(next(waiting, None))
-        and not GluonModel(root).takes_symbols
-    ):
+    if root is None:
+        return
+    defaults = (param._deferred_init[2] for param in params.values() if param._deferred_init)
+    if _may_be_ours(next(defaults, None)) and not GluonModel(root).takes_symbols:
         root._forward_pre_hooks[_see_first_batch.__name__] = _see_first_batch
 
 
@@ -139,28 +142,32 @@ def _may_be_ours(init: Any) -> bool:
 
 
 def _see_first_batch(root: gluon.Block, inputs: tuple[Any, ...]) -> None:
-    """An imperative block shows the order of its layers only by running on a batch."""
+    """Hand the first batch to the waiting scopes, and remove this forward hook.
+
+    An imperative block shows the order of its layers only by running on a batch.
+    """
     hooks = root._forward_pre_hooks  # which Gluon is going through, so they are replaced
     root._forward_pre_hooks = OrderedDict(h for h in hooks.items() if h[1] is not _see_first_batch)
-    for scope in {vars(param).get(SCOPE) for param in GluonModel(root).parameters.values()} - {
-        None
-    }:
-        scope.first_batch = inputs
+    for param in GluonModel(root).parameters.values():
+        scope = vars(param).get(SCOPE)
+        if scope is not None:
+            scope.first_batch = inputs
 
 
 def _init_call_of(param: gluon.Parameter) -> _GluonInitCall | None:
+    """Return the running Gluon initialization, if `param` is one of its parameters."""
     init_call = present.init_call
-    is_its = (
-        isinstance(init_call, _GluonInitCall) and init_call.scope.params.get(param.name) is param
-    )
-    return init_call if is_its else None  # type: ignore[return-value]
+    if isinstance(init_call, _GluonInitCall) and init_call.scope.params.get(param.name) is param:
+        return init_call
+    return None
 
 
 def _initialize_one(stock: Stock, param: gluon.Parameter, *args: Any, **kwargs: Any) -> None:
     init_call = _init_call_of(param)
     if init_call is None:
         with _GluonInitCall(GluonScope([param], None)):
-            return _initialize_one(stock, param, *args, **kwargs)
+            _initialize_one(stock, param, *args, **kwargs)
+        return
     init_call.before[param] = dict(vars(param))
     old = {} if param._data is None else {param.name: storage.values_of(param)}
     init_call.old = old.copy
@@ -172,37 +179,44 @@ def _initialize_one(stock: Stock, param: gluon.Parameter, *args: Any, **kwargs: 
 
 
 def _fill(stock: Stock, param: gluon.Parameter) -> None:
+    """Wrap `_finish_deferred_init`, through which Gluon fills every parameter."""
     if not param._deferred_init:
-        return None
+        return
     init_call = _init_call_of(param)
     if init_call is None:
         scope = vars(param).get(SCOPE) or GluonScope([param], None, is_resumed=True)
         scope.params[param.name] = param
         with _GluonInitCall(scope) as init_call:
             init_call.before[param] = dict(vars(param))
-            return _fill(stock, param)
-    init, contexts, init_call.default, values = param._deferred_init
-    init_call.names, note = (param.name,), None
+            _fill(stock, param)
+        return
+    init, _, default, values = param._deferred_init
+    init_call.default = default
+    init_call.names = (param.name,)
     vars(param).pop(SCOPE, None)
-    if (
-        values is None
-        and type(init_call.default).__module__.startswith("mxinit.")
-        and _is_plain(param)
-    ):
-        # Ours write every value, so the zeros that Gluon would wait for are of no use.
-        array = in_this_mode(allocate((param.shape, np.dtype(param.dtype), mx.cpu())))
-        param._deferred_init = ()
-        with mx.autograd.pause():
-            init_call.default(mx.init.InitDesc(param.name, {"__init__": init}), array)
-        param._deferred_init = init, contexts, init_call.default, _Filled(array)
-        is_final = not (param._trainer or init_call.scope.waiting)
-        note = note_of(array, 0) if is_final and init_call.is_drawn.get(param.name) else None
+    note = None
+    if values is None and is_builtin(type(default)) and _is_plain(param):
+        note = _fill_without_zeroing(param, init_call)
     stock(param)
     init_call.filled[param] = note
-    if param.name not in init_call.is_drawn:  # ours have said so themselves
+    if param.name not in init_call.is_drawn:  # mxinit's initializers record this themselves
         is_drawn = values is None and draws_parameter(init_call.default, param.name, init)
         init_call.is_drawn[param.name] = is_drawn
-    return None
+
+
+def _fill_without_zeroing(param: gluon.Parameter, init_call: _GluonInitCall) -> Note:
+    """Fill a new array for Gluon to adopt, and return its note if that can be taken already.
+
+    mxinit's initializers write every value, so the zeros that Gluon would wait for are of no use.
+    """
+    init, contexts, _, _ = param._deferred_init
+    array = in_this_mode(allocate((param.shape, np.dtype(param.dtype), mx.cpu())))
+    param._deferred_init = ()
+    with mx.autograd.pause():
+        init_call.default(mx.init.InitDesc(param.name, {"__init__": init}), array)
+    param._deferred_init = (init, contexts, init_call.default, _Filled(array))
+    is_final = not (param._trainer or init_call.scope.waiting)
+    return note_of(array, 0) if is_final and init_call.is_drawn.get(param.name) else None
 
 
 class _Filled:
@@ -226,7 +240,8 @@ def _signature(stock: Stock) -> inspect.Signature:
 
 @contextmanager
 def _during(init_call: InitCall) -> Iterator[None]:
-    outer, present.init_call = present.init_call, init_call
+    outer = present.init_call
+    present.init_call = init_call
     try:
         yield
     finally:
@@ -234,7 +249,7 @@ def _during(init_call: InitCall) -> Iterator[None]:
 
 
 def _bind_module(stock: Stock, module: Any, *args: Any, **kwargs: Any) -> None:
-    """A Module that shares another's parameters, as a bucket does, shares the notes on them."""
+    """Give a Module that shares another's parameters, as a bucket does, their notes too."""
     stock(module, *args, **kwargs)
     shared = _signature(stock).bind(module, *args, **kwargs).arguments.get("shared_module")
     if shared is not None:
@@ -252,10 +267,10 @@ def _init_module(stock: Stock, module: Any, *args: Any, **kwargs: Any) -> None:
     given.apply_defaults()
     _, init, loaded, loaded_states, _, force, _ = given.args
     if not module.binded or (module.params_initialized and not force):
-        return stock(module, *args, **kwargs)
-    model, scope = ModuleModel(module), present.init_call and present.init_call.scope
-    if not (isinstance(scope, ModuleScope) and module in scope.modules):
-        scope = ModuleScope([module])
+        stock(module, *args, **kwargs)
+        return
+    model = ModuleModel(module)
+    scope = _scope_of(module)
     init_call = InitCall(scope, {*module._arg_params, *module._aux_params}, cache(model.values))
     try:
         with _during(init_call):
@@ -269,13 +284,25 @@ def _init_module(stock: Stock, module: Any, *args: Any, **kwargs: Any) -> None:
             scope.finish()
     for name in init_call.rewritten:
         model.reset_optimizer(name)
-    given_names = {*(loaded or ()), *(loaded_states or ())}.intersection(init_call.names)
+    _note_origins(model, init_call, init, {*(loaded or ()), *(loaded_states or ())})
+
+
+def _scope_of(module: Any) -> ModuleScope:
+    """Return the scope of the SequentialModule that is initializing `module`, or a new one."""
+    scope = present.init_call.scope if present.init_call else None
+    if isinstance(scope, ModuleScope) and module in scope.modules:
+        return scope
+    return ModuleScope([module])
+
+
+def _note_origins(model: ModuleModel, init_call: InitCall, init: Any, loaded: set[str]) -> None:
+    """Record which parameters `init_params` has just set, and which of them `init` drew."""
+    given_names = loaded.intersection(init_call.names)
     filled = set(init_call.names) - init_call.kept - given_names if init else set()
-    attrs = module.symbol.attr_dict() if filled else {}
+    attrs = model.source.symbol.attr_dict() if filled else {}
     for name in filled - init_call.is_drawn.keys():
         init_call.is_drawn[name] = draws_parameter(init, name, attrs.get(name, {}).get("__init__"))
     model.note(filled | given_names, {name for name in filled if init_call.is_drawn[name]})
-    return None
 
 
 def _set_module(stock: Stock, module: Any, *args: Any, **kwargs: Any) -> None:

@@ -58,7 +58,9 @@ def initialize(
     """
     init = as_initializer(init)
     if isinstance(init, BoundScheme):
-        init, seed = init.scheme, init.seed if seed is None else seed
+        if seed is None:
+            seed = init.seed
+        init = init.scheme
     seed = None if seed is None else integer("seed", seed)
     target = open_model(model)
     with closing(OpenFiles()) as files:
@@ -69,17 +71,22 @@ def initialize(
 def _commit(target: Model, resolver: Resolver, seed: int | None, ctx: Any, force: bool) -> Report:
     held = target.values()
     values = draw(resolver, held, seed, force)
-    keeps = (isinstance(a.init, Keep) for n in resolver.params for a in resolver.assignments(n))
-    if not values and not (force and any(keeps)):
+    if not values and not (force and _has_keep(resolver)):
         raise MxinitError(f"nothing to write: {_why_nothing(resolver, force)}")
-    rows = [
-        _row(assignment, part, name in values and _rewrites(assignment, name in held), seed)
-        for name in resolver.params
-        for assignment, part in pieces(resolver.assignments(name), values.get(name, held.get(name)))
-    ]
+    rows = []
+    for name in resolver.params:
+        array = values.get(name, held.get(name))
+        for assignment, part in pieces(resolver.assignments(name), array):
+            is_written = name in values and _rewrites(assignment, name in held)
+            rows.append(_row(assignment, part, is_written, seed))
     notes = tuple(_notes(resolver, rows, seed))
     target.write(values, ctx, resolver.draws(values))
     return Report(tuple(rows), notes)
+
+
+def _has_keep(resolver: Resolver) -> bool:
+    """Whether `Keep` is the initializer of some parameter."""
+    return any(isinstance(a.init, Keep) for n in resolver.params for a in resolver.assignments(n))
 
 
 def _notes(resolver: Resolver, rows: list[InitializedParam], seed: int | None) -> Iterator[str]:
@@ -99,27 +106,19 @@ def draw(
     force: bool,
     only: Collection[str] = (),
 ) -> dict[str, NDArray]:
-    """New host arrays for the parameters that are to be written, in a model that has `held`.
+    """Return new CPU arrays for the parameters that are to be written.
 
-    If `only` some are wanted, the rules need not match.
+    `held` has the model's present values. `only` limits the work to some parameters, and then a
+    rule may match nothing.
     """
     if not only:
         resolver.require_matches()
     chosen = {
         name: resolver.assignments(name) for name in resolver.params if not only or name in only
     }
-    for name, assignments in chosen.items():
-        ruled = next((a for a in assignments if a.by_rule and not a.keeps), None)
-        if name in held and ruled and not force:
-            raise MxinitError(
-                f"{ruled.origin} matches {ruled.param.path}, which is already initialized. "
-                f"{_FORCE_OR_KEEP}"
-            )
-    names = [
-        name
-        for name, assignments in chosen.items()
-        if name not in held or (force and any(_rewrites(a, True) for a in assignments))
-    ]
+    if not force:
+        _refuse_rules_on_initialized(chosen, held)
+    names = _names_to_write(chosen, held, force)
     for name in names:
         for assignment in chosen[name]:
             if _rewrites(assignment, name in held):
@@ -129,10 +128,37 @@ def draw(
     for name in names:
         param = resolver.params[name]
         array = empty(param.sizes, param.dtype)
-        kept = (a if _rewrites(a, name in held) else replace(a, init=Keep()) for a in chosen[name])
-        fill(list(kept), array, held.get(name))
+        assignments = [
+            assignment if _rewrites(assignment, name in held) else replace(assignment, init=Keep())
+            for assignment in chosen[name]
+        ]
+        fill(assignments, array, held.get(name))
         values[name] = array
     return values
+
+
+def _refuse_rules_on_initialized(
+    chosen: dict[str, list[Assignment]], held: Collection[str]
+) -> None:
+    """Raise if a rule would overwrite a parameter that has values."""
+    for name, assignments in chosen.items():
+        for assignment in assignments:
+            if name in held and assignment.by_rule and not assignment.keeps:
+                raise MxinitError(
+                    f"{assignment.origin} matches {assignment.param.path}, which is already "
+                    f"initialized. {_FORCE_OR_KEEP}"
+                )
+
+
+def _names_to_write(
+    chosen: dict[str, list[Assignment]], held: Collection[str], force: bool
+) -> list[str]:
+    """Return the parameters that have no values, and those that `force` rewrites."""
+    return [
+        name
+        for name, assignments in chosen.items()
+        if name not in held or (force and any(_rewrites(a, has_values=True) for a in assignments))
+    ]
 
 
 _FORCE_OR_KEEP = (
@@ -159,7 +185,8 @@ def _why_nothing(resolver: Resolver, force: bool) -> str:
 def _row(
     assignment: Assignment, values: NDArray, written: bool, seed: int | None
 ) -> InitializedParam:
-    param, init = assignment.param, assignment.init
+    param = assignment.param
+    init = assignment.init
     where = (param.path, param.name, values.shape)
     std = standard_deviation(values)
     if not written:

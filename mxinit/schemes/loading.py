@@ -13,7 +13,12 @@ from ..initializers.pretrained import Pretrained
 from ..param import Param
 from .resizing import Resizing
 
-LOADED, GROWN, CUT, NEW = "loaded", "grown", "cut", "new"
+# How a parameter relates to the checkpoint.
+LOADED = "loaded"  # the file has it in the same shape
+GROWN = "grown"  # it is larger than in the file
+CUT = "cut"  # it is smaller than in the file
+NEW = "new"  # the file does not have it
+
 _ALMOST_ZERO = 1e-7  # behind an exact zero, a ReLU would pass no gradient
 _PASS_DATA = "call mxinit.initialize(model, init, x), as this block shows its graph only by running"
 
@@ -25,7 +30,7 @@ class OpenFiles:
         self._checkpoints: dict[str, Checkpoint] = {}
 
     def open(self, init: Pretrained) -> Checkpoint:
-        """Read its file, unless that has been done."""
+        """Return the checkpoint of `init`. Each file is read only once."""
         key = repr((init.file, init.rename))
         if key not in self._checkpoints:
             self._checkpoints[key] = Checkpoint(init.file, init.rename)
@@ -38,7 +43,7 @@ class OpenFiles:
 
 
 class Loading:
-    """A checkpoint, laid over the parameters of a model."""
+    """Matches the arrays of a checkpoint to the parameters of a model."""
 
     def __init__(self, init: Pretrained, params: dict[str, Param], files: OpenFiles) -> None:
         self.init = init
@@ -52,9 +57,13 @@ class Loading:
 
     @cached_property
     def resizing(self) -> Resizing:
-        """For the model as a whole."""
-        arrays = ((name, self.checkpoint.array_for(p)) for name, p in self._params.items())
-        return Resizing(self._params, {name: x.shape for name, x in arrays if x is not None})
+        """The `Resizing` of the whole model, since neighbouring layers have to agree."""
+        old_shapes = {}
+        for name, param in self._params.items():
+            old = self.checkpoint.array_for(param)
+            if old is not None:
+                old_shapes[name] = old.shape
+        return Resizing(self._params, old_shapes)
 
     def status(self, param: Param) -> str:
         """Whether a parameter is loaded, grown, cut or new. A deferred size counts as fitting."""
@@ -79,7 +88,8 @@ class Loading:
 
     def check(self, param: Param, status: str) -> None:
         """Raise if a parameter cannot be filled."""
-        file, old = self.init.file, self.checkpoint.array_for(param)
+        file = self.init.file
+        old = self.checkpoint.array_for(param)
         if old is None:
             if self.init.default is None:
                 raise MxinitError(
@@ -109,9 +119,10 @@ class Loading:
 
 
 class Loaded(Initializer, register=False):
-    """The values of one parameter. What the file does not give comes from `base`."""
+    """Fills one parameter from a checkpoint. What the file lacks comes from `base`."""
 
-    random = needs_layer = False
+    random = False
+    needs_layer = False
     loading: Loading
     status: str
     base: np.ndarray | None
@@ -132,23 +143,23 @@ class Loaded(Initializer, register=False):
             out[...] = old
         elif old is None:
             assert param.wiring and self.base is not None
-            has_activation = param.wiring.feeds_an_activation
-            out[...] = (
-                self.base * max(_ALMOST_ZERO, np.finfo(out.dtype).tiny) if has_activation else 0
-            )
+            if param.wiring.feeds_an_activation:
+                out[...] = self.base * max(_ALMOST_ZERO, np.finfo(out.dtype).tiny)
+            else:
+                out[...] = 0
         else:
             out[...] = 0 if self.base is None else self.base
             self.loading.resizing.write(old, out, param)
 
     def std(self, param: Param) -> None:
-        """None is intended."""
+        """Return None, as loaded values have no intended std."""
 
     def __repr__(self) -> str:
         return f"Pretrained({self.loading.init.file!r})"
 
 
 def ends_a_branch(param: Param) -> bool:
-    """Whether a residual branch gives zero if this and the like of it are zero."""
+    """Whether `param` is among those that make a residual branch output zero when they are zero."""
     is_at_the_end = param.wiring is not None and param.wiring.ends_a_branch
     return is_at_the_end and param.role in ("weight", "bias", "gamma", "beta")
 

@@ -26,13 +26,13 @@ _NORM_RULES = (Rule(Constant(1), role="gamma"), Rule(Constant(0), role="beta"))
 
 
 def pytorch() -> Scheme:
-    """What `torch.nn`'s layers start from, biases included."""
+    """Return the default initialization of `torch.nn`'s layers, biases included."""
     linear = [Rule(PyTorchDefault(), layer=k, role=r) for k in _LINEAR for r in ("weight", "bias")]
     return Scheme([*linear, Rule(Normal(1), layer="embedding"), *_NORM_RULES], default=Uniform())
 
 
 def keras() -> Scheme:
-    """What `keras.layers` start from."""
+    """Return the default initialization of `keras.layers`."""
     rules = [
         Rule(LSTMBias(), layer="rnn", role="bias"),
         *(Rule(KerasDefault(), layer=kind) for kind in _LINEAR),
@@ -94,7 +94,9 @@ class KerasDefault(FanScaled):
     KerasDefault()
     """
 
-    rnd_type, factor_type, numerator = "uniform", "avg", 1.0
+    rnd_type = "uniform"
+    factor_type = "avg"
+    numerator = 1.0
     spares_upsampling = True
 
     def __init__(self) -> None:

@@ -22,7 +22,10 @@ _LATER_LAYER = re.compile(r"[lr][1-9]\d*_i2h_weight$")  # of a stack of recurren
 
 
 class Resizing:
-    """`old_shapes` has the shape in the checkpoint, for those of `params` that are in it."""
+    """Copies the arrays of a checkpoint into parameters of another shape.
+
+    `old_shapes` has the shape in the checkpoint, for those of `params` that are in it.
+    """
 
     def __init__(self, params: Mapping[str, Param], old_shapes: Mapping[str, tuple[int, ...]]):
         self._params = [param for name, param in params.items() if name in old_shapes]
@@ -31,7 +34,8 @@ class Resizing:
     def write(self, old: np.ndarray, out: np.ndarray, param: Param) -> None:
         """Put `old` into `out`, which has the values for new units."""
         sections = self._sections_by_axis(param, out.ndim)
-        sources, targets = [], []
+        sources = []
+        targets = []
         for old_size, new_size, count in zip(old.shape, out.shape, sections):
             if old_size % count or new_size % count:
                 raise MxinitError(
@@ -48,7 +52,7 @@ class Resizing:
     def _old_units(
         self, shape: tuple[int, ...], weight: Param, targets: list[np.ndarray]
     ) -> list[np.ndarray]:
-        """For each axis, the places of all that the old units read."""
+        """Return, for each axis, the indices of the weights that feed the old output units."""
         outputs, _ = _axes(weight, len(shape))
         places = [np.arange(size) for size in shape]
         places[outputs] = targets[outputs]
@@ -57,22 +61,27 @@ class Resizing:
         return places
 
     def _sections_by_axis(self, param: Param, rank: int) -> list[int]:
+        """Return the number of equal sections along each axis of `param`."""
         wiring = param.wiring or Wiring(-1, -2)
-        written, read = self._sections[wiring.writes], self._sections[wiring.reads]
+        written = self._sections[wiring.writes]
+        read = self._sections[wiring.reads]
         sections = [1] * rank
         if param.layer and param.layer.kind == "rnn":
             hidden = max(written // wiring.directions, 1)
             sections[0] = param.gates * hidden
             if rank > 1:
-                is_first_layer = not _LATER_LAYER.search(param.name)
-                sections[1] = (
-                    hidden if param.side != "input" else read if is_first_layer else written
-                )
+                if param.side != "input":
+                    sections[1] = hidden
+                elif _LATER_LAYER.search(param.name):
+                    sections[1] = written
+                else:
+                    sections[1] = read
         elif rank == 1:
             sections[0] = written
         elif param.layer and rank:
             outputs, inputs = _axes(param, rank)
-            sections[outputs], sections[inputs] = written, read
+            sections[outputs] = written
+            sections[inputs] = read
             if _groups(param) > 1:  # the first axis has all groups, and the other just one
                 within = inputs or outputs
                 has_groups = self._has_its_old_groups(param)
@@ -81,13 +90,14 @@ class Resizing:
 
     @cached_property
     def _sections(self) -> dict[int, int]:
-        """For each set of units."""
+        """The number of equal sections in each set of units, by the set's number."""
         sections: dict[int, int] = defaultdict(lambda: 1)
         wired = [(p, p.wiring) for p in self._params if p.wiring and p.role == "weight"]
         for param, wiring in wired:
             sections[wiring.writes] = math.lcm(sections[wiring.writes], wiring.directions)
-            for units in (wiring.reads, wiring.writes) if self._has_its_old_groups(param) else ():
-                sections[units] = math.lcm(sections[units], _groups(param))
+            if self._has_its_old_groups(param):
+                for units in (wiring.reads, wiring.writes):
+                    sections[units] = math.lcm(sections[units], _groups(param))
         # A layer that has gained groups, as a wider depthwise one has, passes its sections on.
         links = [wiring for param, wiring in wired if not self._has_its_old_groups(param)]
         for wiring in [*links, *reversed(links)] * 2:
@@ -96,7 +106,10 @@ class Resizing:
         return sections
 
     def _has_its_old_groups(self, weight: Param) -> bool:
-        """A checkpoint does not say how many groups there were, but the layers around it do."""
+        """Whether a layer has as many groups as in the checkpoint.
+
+        The file does not store that number, so it is inferred from the neighbouring layers.
+        """
         if _groups(weight) == 1 or not weight.wiring:
             return True
         old = self._old_shapes[weight.name]
@@ -109,10 +122,11 @@ class Resizing:
 
     @cached_property
     def _old_sizes(self) -> dict[int, int]:
-        """Of each set of units that some parameter has a whole axis for."""
+        """The size in the checkpoint of each set of units that fills some parameter's axis."""
         sizes = {}
         for param in self._params:
-            old, wiring = self._old_shapes[param.name], param.wiring
+            old = self._old_shapes[param.name]
+            wiring = param.wiring
             if not (wiring and old and param.layer) or param.layer.kind == "rnn":
                 continue
             outputs, inputs = _axes(param, len(old))
@@ -128,7 +142,7 @@ def _groups(param: Param) -> int:
 
 
 def _axes(param: Param, rank: int) -> tuple[int, int]:
-    """Those of a parameter's outputs and of its inputs."""
+    """Return the output axis and the input axis of a parameter."""
     assert param.layer
     second = rank - 1 if param.layer.channels_last else 1
     if rank > 1 and (param.layer.inputs_first or param.layer.kind == "embedding"):
@@ -137,5 +151,8 @@ def _axes(param: Param, rank: int) -> tuple[int, int]:
 
 
 def _multiplies_its_inputs(param: Param, rank: int) -> bool:
-    """An embedding picks a row instead, and a new word needs one of its own."""
+    """Whether `param` is a weight that multiplies its inputs.
+
+    An embedding picks a row instead, and a new word needs a row of its own.
+    """
     return rank > 1 and param.layer is not None and param.layer.kind not in ("embedding", "norm")

@@ -22,12 +22,23 @@ from ..param import ROLE_VALUES, Param, on_side
 from .loading import CUT, LOADED, NEW, Loaded, Loading, OpenFiles, ends_a_branch
 from .rule import Rule, RuleSet, checkpoints_in, rules_of
 
+# The values of `Assignment.origin`, besides a rule's label and a checkpoint's status.
+ORIGIN_DEFAULT = "default"  # the whole-model initializer, or a scheme's default
+ORIGIN_OWN = "own"  # the layer's own initializer
+ORIGIN_ROLE = "role"  # the usual value of its role, such as 0 for a bias
+ORIGIN_MXNET = "mxnet"  # what MXNet uses when it is given no initializer
+ORIGIN_CONSTANT = "constant"  # the value of a `gluon.Constant`
+ORIGIN_WAITING = "waiting"  # not chosen yet: a bias that is filled after its weight
+
 _constant = cache(Constant)
 
 
 @dataclass
 class Assignment:
-    """`init` is None for a constant whose value only the saved parameters have."""
+    """The initializer that was chosen for a parameter, and why.
+
+    `init` is None for a constant whose value only the saved parameters have.
+    """
 
     param: Param
     init: mx.init.Initializer | None
@@ -60,14 +71,14 @@ class Assignment:
             self.base.check()
 
     def located(self) -> AbstractContextManager[None]:
-        """Name the rule in an error. One about a checkpoint names the file."""
+        """Return a context that names the rule in an error. A checkpoint's errors name its file."""
         return nullcontext() if isinstance(self.init, Loaded) else located(self.origin)
 
 
 class Resolver:
-    """A whole-model initializer laid over the parameters of a model.
+    """Chooses an initializer for each parameter of a model, given the whole-model one, `init`.
 
-    With none, and for what a scheme leaves open, MXNet's U(-scale, scale) applies.
+    If `init` is None, and for what a scheme leaves open, MXNet's U(-scale, scale) applies.
     """
 
     def __init__(
@@ -82,15 +93,18 @@ class Resolver:
         self.loadings: dict[int, Loading] = {}
         self._read_own = read_own
         self._own_by_text: dict[str, mx.init.Initializer] = {}
-        self.init, self.params, self._scale = init, params, scale
+        self.init = init
+        self.params = params
+        self._scale = scale
         self._pieces = {p.name: p for param in params.values() for p in param.parts or [param]}
         layers = [p.layer for p in self._pieces.values() if p.layer]
-        indices, places = {layer.position for layer in layers}, {layer.place for layer in layers}
+        indices = {layer.position for layer in layers}
+        places = {layer.place for layer in layers}
         self.depth = _count(indices), _count(places)
         self.is_ordered = any(self.depth)
 
     def assignments(self, name: str) -> list[Assignment]:
-        """One entry, or one for each part of a fused RNN's vector."""
+        """Return the assignment of a parameter, or one for each part of a fused RNN's vector."""
         param = self.params[name]
         whole = self.assign(param)
         if not param.parts or (isinstance(whole.init, Loaded) and whole.init.status != NEW):
@@ -98,16 +112,18 @@ class Resolver:
         return [self.assign(part) for part in param.parts]
 
     def assign(self, param: Param, picked: bool = False) -> Assignment:
-        """The initializer for `param`. One that was `picked` for it comes before its role."""
+        """Choose the initializer for `param`.
+
+        `picked` says that `mx.init.Mixed` selected `init` for it, which then overrides its role.
+        """
         chosen = self._choose(self.init, param)
-        if picked and chosen.origin == "role" and not isinstance(self.init, RuleSet):
-            chosen = replace(chosen, init=self.init, origin="default")
+        if picked and chosen.origin == ORIGIN_ROLE and not isinstance(self.init, RuleSet):
+            chosen = replace(chosen, init=self.init, origin=ORIGIN_DEFAULT)
         if isinstance(chosen.init, LSTMBias) and param.side == "state":
             # An LSTM adds its two biases, so the forget bias goes into only one of them.
             twin = self._pieces.get(on_side(param.name, "input"))
-            if twin and isinstance(
-                self._choose(self.init, twin).init, (LSTMBias, mx.init.LSTMBias)
-            ):
+            twin_init = self._choose(self.init, twin).init if twin else None
+            if isinstance(twin_init, (LSTMBias, mx.init.LSTMBias)):
                 return replace(chosen, init=LSTMBias(0))
         return chosen
 
@@ -117,30 +133,32 @@ class Resolver:
             return self._from_checkpoint(init, param)
         if param.role == "constant":
             try:
-                return Assignment(param, as_initializer(param.own_init), "constant")
+                return Assignment(param, as_initializer(param.own_init), ORIGIN_CONSTANT)
             except MxinitError:  # an export has only its name
                 for source in checkpoints_in(init):
                     if self.loading(source).status(param) == LOADED:
                         return self._from_checkpoint(source, param)
-                return Assignment(param, None, "constant")
+                return Assignment(param, None, ORIGIN_CONSTANT)
         if isinstance(init, RuleSet):
             return self._by_rules(init, param)
         if isinstance(init, Keep):
-            return Assignment(param, init, "default")
+            return Assignment(param, init, ORIGIN_DEFAULT)
         given = partial(Assignment, param, covered=init is not None, through=_ours(init))
         if param.own_init is not None:
             own = self._own(param)
             if isinstance(own, (RuleSet, Pretrained)):
                 return replace(self._choose(own, replace(param, own_init=None)), by_rule=False)
-            return given(own, "own")
-        if _has_own_idea(init, param):
-            return given(init, "default", method=f"_init_{param.role}")
+            return given(own, ORIGIN_OWN)
+        if _has_role_method(init, param):
+            return given(init, ORIGIN_DEFAULT, method=f"_init_{param.role}")
         if param.role in ROLE_VALUES:
-            return given(_constant(ROLE_VALUES[param.role]), "role")
-        return given(Uniform(self._scale), "mxnet") if init is None else given(init, "default")
+            return given(_constant(ROLE_VALUES[param.role]), ORIGIN_ROLE)
+        if init is None:
+            return given(Uniform(self._scale), ORIGIN_MXNET)
+        return given(init, ORIGIN_DEFAULT)
 
     def loading(self, init: Pretrained) -> Loading:
-        """Its file, laid over the model."""
+        """Return the checkpoint of `init`, matched to this model's parameters."""
         if id(init) not in self.loadings:
             self.loadings[id(init)] = Loading(init, self.params, self._files)
         return self.loadings[id(init)]
@@ -173,7 +191,7 @@ class Resolver:
 
     def _by_rules(self, scheme: RuleSet, param: Param) -> Assignment:
         for label, rule in scheme.labels:
-            if rule.matches(param, self.depth) and not self._yields(rule.init, param):
+            if rule.matches(param, self.depth) and not self._spares_upsampling(rule.init, param):
                 chosen = Assignment(param, rule.init, label, through=_ours(rule.init))
                 if isinstance(rule.init, (RuleSet, Pretrained)):
                     chosen = self._choose(rule.init, param)
@@ -182,16 +200,19 @@ class Resolver:
                 return replace(chosen, by_rule=True, covered=True, named=named)
         inner = self._choose(scheme.default, param)
         nested = inner.by_rule and isinstance(scheme.default, RuleSet)
-        return replace(inner, origin=f"default, {inner.origin}") if nested else inner
+        return replace(inner, origin=f"{ORIGIN_DEFAULT}, {inner.origin}") if nested else inner
 
-    def _yields(self, init: mx.init.Initializer, param: Param) -> bool:
-        """Whether `init` stands for a framework in which this kernel would be no weight."""
+    def _spares_upsampling(self, init: mx.init.Initializer, param: Param) -> bool:
+        """Whether `param` is a bilinear upsampling kernel that `init` leaves alone.
+
+        In PyTorch and Keras upsampling has no weight, so their presets skip it.
+        """
         if not (getattr(init, "spares_upsampling", False) and param.own_init):
             return False
         return isinstance(self._own(param), (Bilinear, mx.init.Bilinear))
 
     def draws(self, names: Iterable[str]) -> set[str]:
-        """Those of the parameters that get drawn values, and not given ones."""
+        """Return those of `names` whose new values are drawn, and so hold nothing learned."""
         return {name for name in names if all(is_draw(a.init) for a in self.assignments(name))}
 
     def matches(self, rule: Rule) -> bool:
@@ -205,8 +226,10 @@ class Resolver:
         if any(p.shape is None and p.layer and p.layer.kind == "rnn" for p in pieces):
             return
         for label, rule in rules_of(self.init):
-            if positional if rule.is_positional else rule.name or rule.path:
-                _require_match(label, rule, pieces, self.depth)
+            must_match = positional if rule.is_positional else rule.is_specific
+            if must_match and not self.matches(rule):
+                hint = _no_match_hint(rule, pieces, self.depth)
+                raise MxinitError(f"{label} matches no parameter.{hint}")
 
 
 def _count(positions: set[int | None]) -> int:
@@ -217,8 +240,8 @@ def _ours(init: mx.init.Initializer | None) -> Initializer | None:
     return init if isinstance(init, Initializer) else None
 
 
-def _has_own_idea(init: mx.init.Initializer | None, param: Param) -> bool:
-    """Whether the user's class may treat this role in its own way, as MXNet lets it."""
+def _has_role_method(init: mx.init.Initializer | None, param: Param) -> bool:
+    """Whether `init` fills this role by a method of its own, such as `_init_bias`."""
     role = param.role
     if init is None or role not in ("bias", "gamma", "beta") or not param.name.endswith(role):
         return False
@@ -226,21 +249,25 @@ def _has_own_idea(init: mx.init.Initializer | None, param: Param) -> bool:
     return not _ours(init) or getattr(type(init), method) is not getattr(Initializer, method)
 
 
-def _require_match(label: str, rule: Rule, params: list[Param], depth: tuple[int, int]) -> None:
-    if any(rule.matches(param, depth) for param in params):
-        return
+def _no_match_hint(rule: Rule, params: list[Param], depth: tuple[int, int]) -> str:
+    """Return a sentence that helps to correct a rule which matches nothing."""
+    if rule.is_positional and not any(depth):
+        return " The order of this model's layers is not known: pass a batch of data."
     roles = sorted({param.role for param in params if rule.locates(param, depth)})
-    if rule.index is not None and not any(depth):
-        hint = " The order of this model's layers is not known: pass a batch of data."
-    elif roles:
-        hint = f" It selects only parameters with the role {' or '.join(roles)}."
-    elif rule.path or rule.name:
-        known = [p.path if rule.path else p.name for p in params]
-        glob = rule.path or rule.name or ""
-        if glob.endswith(".*"):
-            known = [f"{text[: i + 1]}*" for text in known for i, c in enumerate(text) if c == "."]
-        hint = nearest(glob, dict.fromkeys(known)) or f" The model has {', '.join(known[:3])}, ..."
-    else:
-        hint = f" The model has {depth[0]} weighted layers"
-        hint += f", and {depth[1]} that need layer='product'." if depth[1] else "."
-    raise MxinitError(f"{label} matches no parameter.{hint}")
+    if roles:
+        return f" It selects only parameters with the role {' or '.join(roles)}."
+    if rule.path:
+        return _spelling_hint(rule.path, [param.path for param in params])
+    if rule.name:
+        return _spelling_hint(rule.name, [param.name for param in params])
+    layers, products = depth
+    if products:
+        return f" The model has {layers} weighted layers, and {products} that need layer='product'."
+    return f" The model has {layers} weighted layers."
+
+
+def _spelling_hint(glob: str, known: list[str]) -> str:
+    """Return a sentence with the known name or path that is closest to `glob`."""
+    if glob.endswith(".*"):  # it is meant for a block, so offer the globs of the blocks
+        known = [f"{text[: i + 1]}*" for text in known for i, c in enumerate(text) if c == "."]
+    return nearest(glob, dict.fromkeys(known)) or f" The model has {', '.join(known[:3])}, ..."

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import mxnet as mx
 
@@ -24,14 +24,29 @@ MAX_GLOB = 1000
 _SELECTORS = ("name", "path", "layer", "index", "step", "role")
 
 
+class Reason(NamedTuple):
+    """The two parts of a rule's `why` as `suggest` writes it: "<layers>: <explanation>"."""
+
+    layers: str
+    explanation: str
+
+    @classmethod
+    def parse(cls, why: str) -> Reason:
+        """Split `why` into its parts. The inverse of `str`, if there is an explanation."""
+        layers, _, explanation = why.partition(": ")
+        return cls(layers, explanation)
+
+    def __str__(self) -> str:
+        return f"{self.layers}: {self.explanation}" if self.explanation else ""
+
+
 @dataclass(frozen=True, init=False, repr=False, eq=False)
 class Rule:
     """Give `init` to the parameters for which all the given selectors hold.
 
     `name` and `path` are globs. `index` is a position among the weighted layers, or
     `[start, stop]` with an optional `step`; with `layer="product"` it counts the products alone.
-    Without a `role` a rule is for weights, unless its
-    glob ends in another role.
+    Without a `role` a rule is for weights, unless its glob ends in another role.
 
     >>> Rule("mxinit.kaiming", layer="conv").selectors
     {'layer': 'conv'}
@@ -97,22 +112,28 @@ class Rule:
 
     def locates(self, param: Param, depth: tuple[int, int]) -> bool:
         """Whether all the selectors but the role hold."""
-        if self.index is not None:
-            layer, by_product = param.layer, self.layer == "product"
-            position = layer and (layer.place if by_product else layer.index)
-            if position not in self._span(depth[by_product]):
-                return False
+        if self.index is not None and not self._has_position(param, depth):
+            return False
         return self._fits(param)
 
-    def _fits(self, param: Param) -> bool:
-        if self.layer and not (
-            param.layer and self.layer in (param.layer.kind, param.layer.made_as)
-        ):
+    def _has_position(self, param: Param, depth: tuple[int, int]) -> bool:
+        if param.layer is None:
             return False
-        return all(
-            glob is None or any(fnmatchcase(text.lower(), glob.lower()) for text in texts)
-            for glob, texts in ((self.name, [param.name]), (self.path, param.paths or [param.name]))
-        )
+        layers, products = depth
+        if self.layer == "product":
+            return param.layer.place in self._span(products)
+        return param.layer.index in self._span(layers)
+
+    def _fits(self, param: Param) -> bool:
+        """Whether the `layer`, `name` and `path` selectors hold."""
+        kinds = (param.layer.kind, param.layer.made_as) if param.layer else ()
+        if self.layer and self.layer not in kinds:
+            return False
+        if self.name and not _matches_glob(param.name, self.name):
+            return False
+        if self.path:
+            return any(_matches_glob(path, self.path) for path in param.paths or [param.name])
+        return True
 
     def _has_role(self, role: str) -> bool:
         if self.role:
@@ -137,7 +158,9 @@ class Rule:
         return ", ".join(f"{key}={value!r}" for key, value in self.selectors.items())
 
     def __repr__(self) -> str:
-        return f"Rule({', '.join(filter(None, [source_of(self.init), self.describe()]))})"
+        init = source_of(self.init)
+        selectors = self.describe()
+        return f"Rule({init}, {selectors})" if selectors else f"Rule({init})"
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Rule) and self.dumps() == other.dumps()
@@ -146,10 +169,18 @@ class Rule:
         return hash(self.dumps())
 
 
+#: A rule, after the words by which an error or a report names it.
+LabelledRule = tuple[str, Rule]
+
+
 def source_of(init: mx.init.Initializer | None) -> str:
     """Python text that a Rule or a Scheme reads back as `init`. MXNet's own repr is an address."""
     has_repr = type(init).__repr__ is not object.__repr__
     return repr(init if has_repr or init is None else init.dumps())
+
+
+def _matches_glob(text: str, glob: str) -> bool:
+    return fnmatchcase(text.lower(), glob.lower())
 
 
 def _glob(what: str, glob: Any) -> str | None:
@@ -176,16 +207,16 @@ class RuleSet(Initializer, register=False):
 
     @cached_property
     def is_draw(self) -> bool:  # type: ignore[override]
-        """Whether all that it gives are draws."""
+        """Whether none of its initializers gives learned values."""
         return all(is_draw(init) for init in initializers_in(self) if not isinstance(init, RuleSet))
 
     @cached_property
-    def labels(self) -> list[tuple[str, Rule]]:
+    def labels(self) -> list[LabelledRule]:
         """Each rule, with the words by which an error or a report names it."""
         numbered = enumerate(self.rules, start=1)
         return [(f"rule {n} ({rule.describe() or 'all weights'})", rule) for n, rule in numbered]
 
-    def all_rules(self) -> Iterator[tuple[str, Rule]]:
+    def all_rules(self) -> Iterator[LabelledRule]:
         """As `labels`, with those of nested schemes too."""
         yield from self.labels
         for inner in (*(rule.init for rule in self.rules), self.default):
@@ -206,11 +237,11 @@ def initializers_in(init: Any) -> Iterator[Any]:
 
 
 def checkpoints_in(init: Any) -> list[Pretrained]:
-    """The `Pretrained` initializers among those."""
+    """Return every `Pretrained` that `init` is or contains."""
     return [inner for inner in initializers_in(init) if isinstance(inner, Pretrained)]
 
 
-def rules_of(init: Any) -> list[tuple[str, Rule]]:
+def rules_of(init: Any) -> list[LabelledRule]:
     """The labelled rules of a scheme, also of one that is the default of a `Pretrained`."""
     scheme = init.default if isinstance(init, Pretrained) else init
     return list(scheme.all_rules()) if isinstance(scheme, RuleSet) else []

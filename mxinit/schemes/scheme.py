@@ -14,7 +14,7 @@ from ..initializers.config import as_initializer, checked_keys
 from ..initializers.fitted import Fitted
 from ..model import open_model
 from .bound import BoundScheme
-from .rule import Rule, RuleSet, source_of
+from .rule import Reason, Rule, RuleSet, source_of
 
 MAX_RULES = 10_000
 _MOST_LINES = 36  # of rules, in print
@@ -60,23 +60,13 @@ class Scheme(RuleSet):
         return f'["{self.registered_name}", {{"default": {default}, "rules": [{rules}]}}]'
 
     def __repr__(self) -> str:
-        lines: list[str] = []
-        fitted: dict[str, list[str]] = defaultdict(list)  # by reason; the values say nothing
-        for rule in self.rules:
-            if isinstance(rule.init, Fitted):
-                fitted[rule.why.partition(": ")[2]].append(rule.why.partition(": ")[0])
-            else:
-                lines += [*_comment(rule.why), _cut(f"{rule!r},")]
-        if len(lines) > _MOST_LINES:
-            lines[_MOST_LINES - 4 : -4] = ["# ... dumps() has all the rules ..."]
-        for why, paths in fitted.items():
-            covered = paths[0] if len(paths) == 1 else f"{paths[0]} and {len(paths) - 1} more"
-            lines += [
-                *_comment(why and f"{covered}: {why}"),
-                f"*{len(paths)} rules with Fitted(...),",
-            ]
-        lines += [line for note in self.notes for line in _comment(note)]
-        rules = "".join(f"\n    {line}" for line in lines) + "\n" * bool(lines)
+        lines = _rule_lines([rule for rule in self.rules if not isinstance(rule.init, Fitted)])
+        lines += _fitted_lines([rule for rule in self.rules if isinstance(rule.init, Fitted)])
+        for note in self.notes:
+            lines += _comment(note)
+        rules = "".join(f"\n    {line}" for line in lines)
+        if lines:
+            rules += "\n"
         return f"Scheme([{rules}], default={source_of(self.default)})"
 
     def with_notes(self, notes: Sequence[str]) -> Scheme:
@@ -86,8 +76,33 @@ class Scheme(RuleSet):
         return noted
 
 
+def _rule_lines(rules: list[Rule]) -> list[str]:
+    """Return the source of each rule under its reason, without the middle if that is too long."""
+    lines = []
+    for rule in rules:
+        lines += _comment(rule.why)
+        lines.append(_cut(f"{rule!r},"))
+    if len(lines) > _MOST_LINES:
+        lines[_MOST_LINES - 4 : -4] = ["# ... dumps() has all the rules ..."]
+    return lines
+
+
+def _fitted_lines(rules: list[Rule]) -> list[str]:
+    """Summarize rules with `Fitted` by their reason, since their values tell a reader nothing."""
+    layers_by_explanation: dict[str, list[str]] = defaultdict(list)
+    for rule in rules:
+        reason = Reason.parse(rule.why)
+        layers_by_explanation[reason.explanation].append(reason.layers)
+    lines = []
+    for explanation, layers in layers_by_explanation.items():
+        covered = layers[0] if len(layers) == 1 else f"{layers[0]} and {len(layers) - 1} more"
+        lines += _comment(str(Reason(covered, explanation)))
+        lines.append(f"*{len(layers)} rules with Fitted(...),")
+    return lines
+
+
 def _cut(line: str) -> str:
-    """A bias for 5,000 classes has to fit a screen too."""
+    """Shorten a line that would fill the screen, such as a bias for 5,000 classes."""
     return line if len(line) <= 200 else f"{line[:100]} ... {line[-60:]}"
 
 

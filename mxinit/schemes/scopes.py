@@ -30,10 +30,13 @@ live_blocks: weakref.WeakValueDictionary[int, gluon.Block] = weakref.WeakValueDi
 
 
 class InitScope:
-    """One initialization, which can last until the first forward pass. This one has no model."""
+    """The state of one initialization, which can last until the first forward pass.
+
+    This base class serves a direct call of an initializer, where there is no model.
+    """
 
     default_scale = ModuleModel.default_scale
-    #: Whether paths and positions are known to start at the model that the user means.
+    #: Whether paths and positions are known to be relative to the model that the user means.
     is_certain = False
 
     def __init__(self) -> None:
@@ -47,7 +50,7 @@ class InitScope:
         self.resolvers.clear()
 
     def fit_to(self, init: Any) -> None:
-        """Choose the model at which the paths and positions of `init` start."""
+        """Choose the model to which the paths and positions in `init` are relative."""
 
     def bare(self, name: str, own_init: Any) -> Param:
         """What is known of a parameter without a look at the model."""
@@ -96,7 +99,10 @@ class GluonScope(InitScope):
         self.first_batch: tuple[Any, ...] = ()  # of an imperative root, once its pass has begun
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A pickled parameter must not drag its net along, nor need mxinit without a reason."""
+        """Pickle only the waiting biases, so that a parameter does not take its net along.
+
+        If there are none, the scope unpickles as None, which does not need mxinit.
+        """
         if not self.waiting:
             return type(None), ()
         return GluonScope, ((), None, True), {"waiting": self.waiting}
@@ -130,7 +136,9 @@ class GluonScope(InitScope):
 
     @cached_property
     def _stock(self) -> tuple[dict[str, Param], set[str]]:
-        params, unknown = {}, set()
+        """The parameters as their blocks describe them, and the names that need the graph."""
+        params = {}
+        unknown = set()
         for model in reversed(self.models):
             found, rest = stock_layers(model, self._index_of)
             params.update(found)
@@ -142,7 +150,7 @@ class GluonScope(InitScope):
         return layer.index if layer else None
 
     def fits(self, scheme: RuleSet | Pretrained) -> bool:
-        """Whether each rule that picks by path or position, or a checkpoint, finds something here."""
+        """Whether the checkpoint, or each rule with a path or a position, matches something."""
         if isinstance(scheme, Pretrained):
             return Loading(scheme, self._stock[0], self.files).has_a_match
         rules = [rule for _, rule in rules_of(scheme) if rule.path or rule.is_positional]
@@ -154,7 +162,10 @@ class GluonScope(InitScope):
         return self.is_certain and all(map(resolver.matches, rules))
 
     def fit_to(self, init: Any) -> None:
-        """A scheme for a whole net may be given to one of its blocks, such as a new head."""
+        """Switch to an enclosing block if `init` fits only that one.
+
+        A scheme for a whole net may be given to one of its blocks, such as a new head.
+        """
         if not isinstance(init, (RuleSet, Pretrained)) or init is self._fitted_to or self._is_final:
             return
         self._fitted_to = init
@@ -171,14 +182,16 @@ class GluonScope(InitScope):
 
     def adopt(self, described: dict[str, Param]) -> None:
         """Take a description of the root that was made elsewhere."""
-        self._full, self._is_final, self.is_certain = described, True, True
+        self._full = described
+        self._is_final = True
+        self.is_certain = True
 
     def bare(self, name: str, own_init: Any) -> Param:
-        """From the Parameter."""
+        """Describe a parameter from its `gluon.Parameter` alone."""
         return declare(self._parameter(name))
 
     def described(self, name: str | None, in_order: bool = False) -> dict[str, Param]:
-        """From the blocks' settings where those tell, and otherwise from the graph."""
+        """Describe the parameters from their blocks' settings, or from the graph if need be."""
         if not self._is_final:
             params, unknown = self._stock
             if name and name not in params and NOTE not in vars(self._parameter(name)):
@@ -186,18 +199,31 @@ class GluonScope(InitScope):
                     f"the layer of {name} is unknown, as it was built before mxinit was imported: "
                     "import mxinit first, or call initialize on the layer"
                 )
-            if not (in_order or (name in unknown if name else unknown)):
+            needs_graph = name in unknown if name else bool(unknown)
+            if not in_order and not needs_graph:
                 return params
             self._describe(name)
         return self._full or {}
 
     def _describe(self, name: str | None) -> None:
-        """From the graph; and again once the first pass has shown a batch or a missing shape."""
-        known = self._full and self._full.get(name or "")
-        has_grown = known and not known.known and declare(self._parameter(known.name)).known
-        if self._full is None or self.first_batch or (has_grown and known and not known.layer):
-            self._is_final, data, self.first_batch = bool(self.first_batch), self.first_batch, ()
-            self._full = {n: p for m in reversed(self.models) for n, p in describe(m, data).items()}
+        """Read the graph: at first, and again once there is a batch or a missing shape."""
+        has_new_shape = self._has_new_shape(name)
+        if self._full is not None and not self.first_batch and not has_new_shape:
+            return
+        data = self.first_batch
+        self.first_batch = ()
+        self._is_final = bool(data)
+        described = {}
+        for model in reversed(self.models):
+            described.update(describe(model, data))
+        self._full = described
+
+    def _has_new_shape(self, name: str | None) -> bool:
+        """Whether `name` was described without a shape or a layer, and has a shape by now."""
+        param = self._full.get(name) if self._full and name else None
+        if param is None or param.known:
+            return False
+        return declare(self._parameter(param.name)).known and not param.layer
 
     def _parameter(self, name: str) -> gluon.Parameter:
         return self.params.get(name) or next(
@@ -214,7 +240,7 @@ class GluonScope(InitScope):
         return values_of(self._parameter(name))
 
     def overwrite(self, name: str, values: NDArray, is_drawn: bool) -> None:
-        """On each context."""
+        """Copy `values` into the parameter on each context."""
         for array in self._parameter(name)._data:
             classic(values).copyto(classic(array))
         vars(self._parameter(name))[NOTE] = drawn_note(self._parameter(name)) if is_drawn else None
@@ -247,11 +273,11 @@ class ModuleScope(InitScope):
         return {n: p for module in self.modules for n, p in ModuleModel(module).declared().items()}
 
     def bare(self, name: str, own_init: Any) -> Param:
-        """From the Module's variable."""
+        """Describe a parameter from its variable alone."""
         return self._declared[name]
 
     def described(self, name: str | None, in_order: bool = False) -> dict[str, Param]:
-        """From the symbols."""
+        """Describe all the parameters from the Modules' symbols."""
         return self._described
 
     @cached_property
@@ -265,13 +291,13 @@ class ModuleScope(InitScope):
         return next((array for array in found if array is not None), None)
 
     def comes_later(self, other: str, name: str) -> bool:
-        """A Module goes by the alphabet."""
+        """Whether `other` is filled after `name`. A Module fills in alphabetical order."""
         return other > name
 
 
 @dataclass
 class InitCall:
-    """MXNet's work on some parameters of a scope, in one call of the user's."""
+    """The state of one call such as `initialize` or `init_params`, within a scope."""
 
     scope: InitScope
     names: Collection[str] = ()  # that MXNet is filling right now
@@ -294,15 +320,32 @@ present = _Present()
 
 
 def holders_of(params: dict[str, gluon.Parameter]) -> dict[gluon.Block, set[gluon.Parameter]]:
-    """Every known block that has one of `params`, with all its parameters."""
-    alive = (reference() for reference in live_blocks.valuerefs())
-    blocks = [b for b in alive if b is not None and "_forward_pre_hooks" in vars(b)]  # fully built
-    found = {b: None for b in blocks if any(params.get(n) is p for n, p in b.params.items())}
-    while parents := [
-        b for b in blocks if b not in found and not found.keys().isdisjoint(b._children.values())
-    ]:
-        found.update(dict.fromkeys(parents))
-    return {b: {p for child in blocks_in(b) for p in child.params.values()} for b in found}
+    """Map every known block that contains one of `params` to all of its parameters."""
+    blocks = _built_blocks()
+    holders: dict[gluon.Block, None] = {}  # an ordered set
+    found = [block for block in blocks if _owns_any(block, params)]
+    while found:  # climb to the parents
+        holders.update(dict.fromkeys(found))
+        found = [
+            block
+            for block in blocks
+            if block not in holders and not holders.keys().isdisjoint(block._children.values())
+        ]
+    return {block: _parameters_in(block) for block in holders}
+
+
+def _built_blocks() -> list[gluon.Block]:
+    """Return the live blocks on which `Block.__init__` has finished."""
+    alive = [reference() for reference in live_blocks.valuerefs()]
+    return [block for block in alive if block is not None and "_forward_pre_hooks" in vars(block)]
+
+
+def _owns_any(block: gluon.Block, params: dict[str, gluon.Parameter]) -> bool:
+    return any(params.get(name) is param for name, param in block.params.items())
+
+
+def _parameters_in(block: gluon.Block) -> set[gluon.Parameter]:
+    return {param for child in blocks_in(block) for param in child.params.values()}
 
 
 def enclosing_blocks(params: dict[str, gluon.Parameter]) -> list[gluon.Block]:
