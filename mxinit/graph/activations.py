@@ -20,47 +20,77 @@ ARITHMETIC = ("activation", "add", "multiply", "scale", "custom", "other")
 
 
 def mark_activations(flow: list[Node], outputs: list[Node], weights: dict[str, NDArray]) -> None:
-    """Give each formula's last node its curve, and make it read straight from the argument."""
-    members = {node for node in flow if _is_elementwise(node)}
-    users = defaultdict(list)
-    for node in flow:
-        for source in node.sources:
-            users[source].append(node)
+    """Mark the last node of each nonlinear elementwise formula as an activation.
 
-    def is_end(node: Node) -> bool:
-        """Two activations in a row are two, unless they are steps of one formula, as in Mish."""
-        chained = node.activation and all(user.activation and is_end(user) for user in users[node])
-        return bool(chained) or node in outputs or any(u not in members for u in users[node])
+    That node gets the formula's curve and reads straight from the formula's argument. The nodes in
+    between become "inner".
+    """
+    formulas = _Formulas(flow, outputs)
+    unmarked = {node: (node.kind, node.activation) for node in formulas.members}
+    for node, ((argument, port),) in formulas.arguments.items():
+        if formulas.is_last(node):
+            _mark(node, argument, port, weights)
+    # A step of one formula may be read outside it as well, and then it is not inner.
+    for node in reversed(flow):
+        if node.kind == "inner":
+            continue
+        for step in node.sources:
+            if step.kind != "inner":
+                continue
+            step.kind, step.activation = unmarked[step]
+            if step.activation:
+                ((argument, port),) = formulas.arguments[step]
+                _mark(step, argument, port, weights)
 
-    def arguments_of(node: Node) -> set[tuple[Node, int]]:
+
+class _Formulas:
+    """The nodes that are steps of an elementwise formula of one array.
+
+    `arguments` gives that array for each of the `members`, as a node and one of its outputs.
+    """
+
+    def __init__(self, flow: list[Node], outputs: list[Node]) -> None:
+        self._flow = flow
+        self._outputs = outputs
+        self._users: dict[Node, list[Node]] = defaultdict(list)
+        for node in flow:
+            for source in node.sources:
+                self._users[source].append(node)
+        self.members = {node for node in flow if _is_elementwise(node)}
+        self.arguments: dict[Node, set[tuple[Node, int]]] = {}
+        # A node that joins two arrays ends the formulas before it, which may make more such nodes.
+        count = -1
+        while count != len(self.members):
+            count = len(self.members)
+            self._drop_joins()
+
+    def is_last(self, node: Node) -> bool:
+        """Whether `node` is the last step of its formula.
+
+        Two activations in a row count as two, unless they are steps of one formula, as in Mish.
+        """
+        users = self._users[node]
+        if node.activation and all(user.activation and self.is_last(user) for user in users):
+            return True
+        return node in self._outputs or any(user not in self.members for user in users)
+
+    def _drop_joins(self) -> None:
+        """Find the arguments of each member, and drop the members that have more than one."""
+        self.arguments = {}
+        for node in self._flow:
+            if node in self.members:
+                self.arguments[node] = self._arguments_of(node)
+                if len(self.arguments[node]) > 1:
+                    self.members.remove(node)
+
+    def _arguments_of(self, node: Node) -> set[tuple[Node, int]]:
         found = set()
         for source, port in zip(node.inputs, node.ports):
-            if source in members and not is_end(source):
-                found |= arguments[source]
+            if source in self.members and not self.is_last(source):
+                found |= self.arguments[source]
             elif source.carries_data:
                 found.add((source, port))
         return found
-
-    # A node that joins two arrays ends the formulas before it, which may make more such nodes.
-    count = -1
-    while count != len(members):
-        count = len(members)
-        arguments: dict[Node, set[tuple[Node, int]]] = {}
-        for node in filter(members.__contains__, flow):
-            arguments[node] = arguments_of(node)
-            if len(arguments[node]) > 1:
-                members.remove(node)
-    before = {node: (node.kind, node.activation) for node in members}
-    for node, ((argument, port),) in arguments.items():
-        if is_end(node):
-            _mark(node, argument, port, weights)
-    for node in reversed(flow):  # a step of one formula may be read outside it as well
-        for step in node.sources if node.kind != "inner" else ():
-            if step.kind == "inner":
-                step.kind, step.activation = before[step]
-                if step.activation:
-                    ((argument, port),) = arguments[step]
-                    _mark(step, argument, port, weights)
 
 
 def _mark(node: Node, argument: Node, port: int, weights: dict[str, NDArray]) -> None:
@@ -69,9 +99,12 @@ def _mark(node: Node, argument: Node, port: int, weights: dict[str, NDArray]) ->
     if curve is None or not (curve.is_activation or node.activation):
         return
     for inner in upstream([node], [argument])[:-1]:
-        inner.kind, inner.activation = "inner", None
+        inner.kind = "inner"
+        inner.activation = None
     node.activation = node.activation or curve.name or "formula"
-    node.kind, node.curve, node.sources = "activation", curve, [argument]
+    node.kind = "activation"
+    node.curve = curve
+    node.sources = [argument]
 
 
 def _is_elementwise(node: Node) -> bool:
@@ -91,7 +124,8 @@ def _key(node: Node) -> tuple[tuple[str, str], ...]:
 def _treats_each_value_alone(op: str, attrs: Any, count: int) -> bool:
     """Run the operator on a table, and again on part of its values in another order."""
     tables = np.random.RandomState(0).uniform(0.1, 0.9, (count, 4, 6)).astype("float32")
-    run, picked = operator(op, dict(attrs), mx.cpu()), [17, 3, 9, 22, 0, 12]
+    run = operator(op, dict(attrs), mx.cpu())
+    picked = [17, 3, 9, 22, 0, 12]
 
     def part(table: np.ndarray) -> np.ndarray:
         return table.reshape(-1)[picked].reshape(3, 2)
@@ -116,7 +150,9 @@ def _curve(node: Node, argument: Node, port: int, weights: dict[str, NDArray]) -
     given: dict[Node, list[Any]] = {argument: [grid] * (port + 1)}
     try:
         for inner in upstream([node], [argument]):
-            for source, place in zip(inner.inputs, inner.ports) if inner.carries_data else ():
+            if not inner.carries_data:
+                continue
+            for source, place in zip(inner.inputs, inner.ports):
                 if not source.carries_data:  # a number, or PReLU's slopes
                     values = as_numpy(evaluate([(source, place)], {}, weights)[0])
                     mean = np.full((1,) * max(values.ndim, 1), values.mean())

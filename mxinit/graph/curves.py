@@ -27,8 +27,8 @@ class Curve:
     def is_activation(self) -> bool:
         """Whether it is defined everywhere, and is no straight line."""
         line = np.linspace(self.values[0], self.values[-1], len(GRID))
-        bend = np.abs(self.values - line).max()
-        return bool(np.isfinite(bend) and bend > 1e-3 * np.ptp(self.values))
+        deviation = np.abs(self.values - line).max()
+        return bool(np.isfinite(deviation) and deviation > 1e-3 * np.ptp(self.values))
 
     @cached_property
     def name(self) -> str | None:
@@ -62,7 +62,7 @@ class Curve:
 
     @cached_property
     def steep_range(self) -> tuple[float, float]:
-        """The outputs beyond which it is flat. One that grows without bound has no such end."""
+        """The outputs beyond which it saturates. A side that does not saturate is infinite."""
         slopes = np.abs(np.diff(self.values))
         steep = np.flatnonzero(slopes > _FLAT * slopes.max())
         if not steep.size or steep[-1] == len(slopes) - 1:
@@ -90,7 +90,8 @@ class Curve:
 
 @cache
 def _named() -> dict[str, np.ndarray]:
-    x, sigmoid = GRID, 1 / (1 + np.exp(-GRID))
+    x = GRID
+    sigmoid = 1 / (1 + np.exp(-x))
     return {
         "relu": np.maximum(x, 0),
         "relu6": np.clip(x, 0, 6),

@@ -5,16 +5,30 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 from ..param import on_side, side_of
 from .nodes import WEIGHTED, Node, upstream
+
+
+class _Path(NamedTuple):
+    """The best path from an input to some node. Of two, the greater `rank` is the better."""
+
+    layers: int  # how many weighted layers are on it
+    shortness: int  # minus its length: a path through earlier time steps is longer
+    previous: Node | None  # the node before the last
+
+    @property
+    def rank(self) -> tuple[int, int]:
+        return self.layers, self.shortness
 
 
 class Graph:
     """`nodes` is all that `outputs` need, inputs first; `flow` is the part that carries data."""
 
     def __init__(self, outputs: list[Node], ports: Sequence[int] = ()) -> None:
-        self.outputs, self.ports = outputs, ports
+        self.outputs = outputs
+        self.ports = ports
         self.nodes = upstream(outputs)
         self.flow = [node for node in self.nodes if node.carries_data and node.kind != "inner"]
         self.users: dict[Node, list[Node]] = defaultdict(list)
@@ -24,9 +38,10 @@ class Graph:
                 self.users[source].append(node)
             weight = node.weight if node.kind != "rnn" else None
             if weight and side_of(weight):
-                sides = on_side(weight, "input"), on_side(weight, "state")
-                if params.issuperset(sides):
-                    node.cell, node.reads_state = sides[1], weight == sides[1]
+                state_weight = on_side(weight, "state")
+                if on_side(weight, "input") in params and state_weight in params:
+                    node.cell = state_weight
+                    node.reads_state = weight == state_weight
 
     @cached_property
     def branches(self) -> dict[Node, Node]:
@@ -34,12 +49,12 @@ class Graph:
         # As bit sets over `flow`: the layers, and the model's inputs, that a node depends on.
         layers: dict[Node, int] = {}
         origins: dict[Node, int] = {}
-        found, late = {}, self.downstream(self.heads)
+        found = {}
+        after_heads = self.downstream(self.heads)
         for position, node in enumerate(self.flow):
-            layers[node] = (
-                node.kind in WEIGHTED and not node.cell and node.kind != "embedding"
-            ) << position
-            origins[node] = (node.op == "null") << position
+            bit = 1 << position
+            layers[node] = bit if _is_feedforward_layer(node) else 0
+            origins[node] = bit if node.op == "null" else 0
             for source in node.sources:
                 layers[node] |= layers[source]
                 origins[node] |= origins[source]
@@ -50,25 +65,26 @@ class Graph:
                 on_shortcut = bin(layers[shortcut] & ~layers[branch]).count("1")
                 is_fork = origins[branch] & origins[shortcut] and on_shortcut < min(2, on_branch)
                 # A loss may add a term of the targets alone, which is no shortcut.
-                if is_fork and (node not in late or _ends_in_a_layer(branch)):
+                if is_fork and (node not in after_heads or _ends_in_a_layer(branch)):
                     found[node] = branch
         return found
 
-    def downstream(self, starts: Iterable[Node]) -> set[Node]:
-        """The nodes that depend on one of `starts`."""
-        starts, found = set(starts), set()
+    def downstream(self, sources: Iterable[Node]) -> set[Node]:
+        """The nodes that depend on one of `sources`."""
+        sources = set(sources)
+        found: set[Node] = set()
         for node in self.nodes:
-            if any(source in found or source in starts for source in node.inputs):
+            if any(source in found or source in sources for source in node.inputs):
                 found.add(node)
         return found
 
     @cached_property
     def behind_a_layer(self) -> set[Node]:
-        """The nodes that no longer see the scale of the data itself."""
+        """The nodes downstream of a weighted layer or a norm layer."""
         return self.downstream(node for node in self.flow if node.weight or node.normalizes)
 
     def only_user(self, node: Node) -> Node | None:
-        """The one node that reads `node`."""
+        """The node that reads `node`, or None if there are several or `node` is an output."""
         users = self.users[node]
         return users[0] if len(users) == 1 and node not in self.outputs else None
 
@@ -102,50 +118,61 @@ class Graph:
 
     @cached_property
     def main_paths(self) -> list[list[Node]]:
-        """For each output, the main way to it."""
-        return [self._way_to(output) for output in dict.fromkeys(self.outputs)]
+        """For each output, the path to it through the most layers."""
+        return [self._path_to(output) for output in dict.fromkeys(self.outputs)]
 
     @cached_property
     def side_path(self) -> list[Node]:
-        """The longest main way that shares no layer with `main_paths`, such as an encoder's."""
+        """The longest path that joins `main_paths` but shares no layer, such as an encoder's."""
         on_main = (node for path in self.main_paths for node in path if node.weight)
         behind = self.downstream(on_main).union(*self.main_paths)
-        ends = (n for n in self.flow if n not in behind and not behind.isdisjoint(self.users[n]))
-        end = min(ends, key=lambda node: self._ways[node][0][1], default=None)
-        return self._way_to(end) if end and self._ways[end][0][0] > 1 else []
+        joining = (n for n in self.flow if n not in behind and not behind.isdisjoint(self.users[n]))
+        last = min(joining, key=lambda node: self._best_paths[node].shortness, default=None)
+        if last is None or self._best_paths[last].layers <= 1:
+            return []
+        return self._path_to(last)
 
-    def _way_to(self, end: Node) -> list[Node]:
-        path, step = [], end if end.carries_data else None
+    def _path_to(self, last: Node) -> list[Node]:
+        path = []
+        step = last if last.carries_data else None
         while step:
             path.append(step)
-            step = self._ways[step][1]
+            step = self._best_paths[step].previous
         return path[::-1]
 
     @cached_property
-    def _ways(self) -> dict[Node, tuple[tuple[int, int], Node | None]]:
-        """For each node, the rank and the last step of the way to it through the most layers.
+    def _best_paths(self) -> dict[Node, _Path]:
+        """For each node, the path to it through the most layers.
 
         It takes the shortcut around a residual branch, and never leads through a gate or back in
         time, because a healthy net may carry little signal or gradient in those places.
         """
-        # The layers on the way, and minus its length: a way through earlier time steps is longer.
-        rank: dict[Node, tuple[int, int]] = {}
-        previous: dict[Node, Node | None] = {}
+        paths: dict[Node, _Path] = {}
         for node in self.flow:
-            best = previous[node] = max(self._ways_into(node), key=rank.__getitem__, default=None)
-            layers, shortness = rank[best] if best else (0, 0)
-            rank[node] = -1 if node.reads_state else layers + (node.kind in WEIGHTED), shortness - 1
-        return {node: (rank[node], previous[node]) for node in self.flow}
+            previous = max(self._path_sources(node), key=lambda n: paths[n].rank, default=None)
+            layers, shortness, _ = paths[previous] if previous else _Path(0, 0, None)
+            if node.reads_state:
+                layers = -1
+            elif node.kind in WEIGHTED:
+                layers += 1
+            paths[node] = _Path(layers, shortness - 1, previous)
+        return paths
 
-    def _ways_into(self, node: Node) -> list[Node]:
+    def _path_sources(self, node: Node) -> list[Node]:
+        """The sources through which a main path may reach `node`."""
         if node.kind == "stop":
             return []
         if node.kind in WEIGHTED:
             return node.sources[:1]
-        ways = [source for source in node.sources if source is not self.branches.get(node)]
+        sources = [source for source in node.sources if source is not self.branches.get(node)]
         if node.kind == "multiply":
-            return [way for way in ways if not _is_gate(way)] or ways
-        return ways
+            return [source for source in sources if not _is_gate(source)] or sources
+        return sources
+
+
+def _is_feedforward_layer(node: Node) -> bool:
+    """Whether `node` is a weighted layer, other than an embedding or a part of a recurrent cell."""
+    return node.kind in WEIGHTED and not node.cell and node.kind != "embedding"
 
 
 def _ends_in_a_layer(node: Node) -> bool:

@@ -15,7 +15,8 @@ from .products import mark_product, may_be_product
 from .wiring import wiring_of
 
 _GATES = {"lstm": 4, "gru": 3, "rnn_relu": 1, "rnn_tanh": 1}
-_NORM_ROLES = ("gamma", "beta", "running_mean", "running_var")
+_STATISTICS = ("running_mean", "running_var")
+_NORM_ROLES = ("gamma", "beta", *_STATISTICS)  # in the order of a norm operator's inputs
 
 
 def measured_graph(outputs: list[Node], params: dict[str, Param], held: dict[str, Any]) -> Graph:
@@ -28,39 +29,52 @@ def measured_graph(outputs: list[Node], params: dict[str, Param], held: dict[str
 def read_layers(params: dict[str, Param], graph: Graph, ordered: bool) -> dict[str, Param]:
     """`params` with layers and roles, in graph order. A shared one belongs to its first user."""
     found: dict[str, Param] = {}
+    for param in _uses(params, graph, ordered):
+        declared = params[param.name]
+        if declared.role == "constant" or (param.role == "input" and declared.own_init):
+            param = replace(param, role=declared.role)
+        found.setdefault(param.name, param)
+    for name, param in params.items():
+        found.setdefault(name, param)
+    if ordered:
+        for name, wiring in wiring_of(graph).items():
+            found[name] = replace(found[name], wiring=wiring)
+    return _with_twins_counted(found, graph)
+
+
+def _uses(params: dict[str, Param], graph: Graph, ordered: bool) -> Iterator[Param]:
+    """Each use of a parameter in graph order, with the layer and the role that it has there."""
+    # Products have a count of their own, so that stored `index` rules keep their meaning.
+    places: dict[str, int] = {}
+    in_layers: set[str | None] = set()
+    if any(node.product for node in graph.flow):
+        in_layers = {node.weight for node in graph.flow if not node.product}
+    for node, index in _layer_indices(graph, ordered):
+        if node.product and node.weight not in in_layers:
+            place = places.setdefault(node.product.weight, len(places)) if ordered else None
+            yield from _in_product(node, params, place)
+        else:
+            yield from _used_by(node, params, index)
+
+
+def _layer_indices(graph: Graph, ordered: bool) -> Iterator[tuple[Node, int | None]]:
+    """Each operator, with the index of the weighted layer that it is or comes straight from."""
     indices: dict[str, int] = {}
-    products: dict[str, int] = {}
-    has_products = any(node.product for node in graph.flow)
-    in_layers = {n.weight for n in graph.flow if has_products and not n.product}
-    feeding: dict[Node, int | None] = {}  # the weighted layer that a node comes straight from
+    passed_on: dict[Node, int | None] = {}
     for node in graph.nodes:
         if not node.inputs:
-            feeding[node] = None
             continue
-        index = feeding.get(node.sources[0]) if len(node.sources) == 1 else None
-        # Products have a count of their own, so that stored `index` rules keep their meaning.
+        index = passed_on.get(node.sources[0]) if len(node.sources) == 1 else None
         if ordered and node.weight and not node.product:
             index = indices.setdefault(node.cell or node.weight, len(indices))
         elif node.kind in WEIGHTED and node.kind != "product":
             index = None
-        feeding[node] = None if node.kind == "norm" else index
-        used = _used_by(node, params, index)
-        if node.product and node.weight not in in_layers:
-            place = products.setdefault(node.product.weight, len(products)) if ordered else None
-            used = _in_product(node, params, place)
-        for param in used:
-            declared = params[param.name]
-            if declared.role == "constant" or (param.role == "input" and declared.own_init):
-                param = replace(param, role=declared.role)
-            found.setdefault(param.name, param)
-    placed = {**found, **{name: param for name, param in params.items() if name not in found}}
-    for name, wiring in wiring_of(graph).items() if ordered else ():
-        placed[name] = replace(placed[name], wiring=wiring)
-    return _with_twins_counted(placed, graph)
+        passed_on[node] = None if node.kind == "norm" else index
+        yield node, index
 
 
 def _with_twins_counted(params: dict[str, Param], graph: Graph) -> dict[str, Param]:
-    """Tell apart the weights of one product, and those of no layer. Any shape may be deferred."""
+    """Number the weights that share a product or have no layer, since shapes may be deferred."""
     counts: Counter[Any] = Counter()
     for name in dict.fromkeys([*(node.name for node in graph.nodes if node.is_param), *params]):
         param = params.get(name)
@@ -71,27 +85,43 @@ def _with_twins_counted(params: dict[str, Param], graph: Graph) -> dict[str, Par
 
 
 def _used_by(node: Node, params: dict[str, Param], index: int | None) -> Iterator[Param]:
-    def at(position: int) -> list[Param]:
-        return [params[variable.name] for variable in node.params_at(position)]
-
+    """The parameters that `node` reads, each with its layer and role."""
     if node.kind == "rnn":
-        yield from _fused_rnn(node, at(1), index)
-        for state in at(2) + at(3):
+        yield from _fused_rnn(node, _params_at(node, 1, params), index)
+        for state in _params_at(node, 2, params) + _params_at(node, 3, params):
             yield replace(state, role="input") if state.name.startswith(node.name) else state
     elif node.kind in WEIGHTED and node.kind != "product":
-        layer = _weighted_layer(node, at(1)[0], params, index) if at(1) else None
-        yield from (param.placed("weight", layer) for param in at(1))
-        yield from (param.placed("bias", layer) for param in at(2))
+        yield from _in_weighted_layer(node, params, index)
     elif node.kind == "norm":
-        layer, frozen = Layer("norm", index), any(p.frozen for p in at(2) or at(1))
-        for position, role in enumerate(_NORM_ROLES, start=1):
-            for param in at(position):  # the statistics of a frozen layer are frozen with it
-                held = frozen if role.startswith("running") else param.frozen
-                yield replace(param, role=role, layer=layer, frozen=held)
+        yield from _in_norm(node, params, index)
     elif node.activation == "prelu":
-        yield from (replace(param, role="alpha") for param in at(1))
+        yield from (replace(param, role="alpha") for param in _params_at(node, 1, params))
     elif node.kind == "loss":
-        yield from (replace(param, role="input") for param in at(1))
+        yield from (replace(param, role="input") for param in _params_at(node, 1, params))
+
+
+def _params_at(node: Node, position: int, params: dict[str, Param]) -> list[Param]:
+    return [params[variable.name] for variable in node.params_at(position)]
+
+
+def _in_weighted_layer(node: Node, params: dict[str, Param], index: int | None) -> Iterator[Param]:
+    weights = _params_at(node, 1, params)
+    layer = _weighted_layer(node, weights[0], params, index) if weights else None
+    for weight in weights:
+        yield weight.placed("weight", layer)
+    for bias in _params_at(node, 2, params):
+        yield bias.placed("bias", layer)
+
+
+def _in_norm(node: Node, params: dict[str, Param], index: int | None) -> Iterator[Param]:
+    layer = Layer("norm", index)
+    learned = _params_at(node, 2, params) or _params_at(node, 1, params)
+    is_layer_frozen = any(param.frozen for param in learned)
+    for position, role in enumerate(_NORM_ROLES, start=1):
+        for param in _params_at(node, position, params):
+            # The statistics of a frozen layer are frozen with it.
+            frozen = is_layer_frozen if role in _STATISTICS else param.frozen
+            yield replace(param, role=role, layer=layer, frozen=frozen)
 
 
 def _in_product(node: Node, params: dict[str, Param], place: int | None) -> Iterator[Param]:
@@ -129,13 +159,17 @@ def _weighted_layer(
         return layer
     recurrent = params[node.cell].shape or (0, 0)
     projection = params.get(on_side(node.cell, "projection"))
-    hidden = ((projection and projection.shape) or recurrent)[-1 if layer.channels_last else 1]
-    gated = hidden and side_of(weight.name) != "projection"
-    return replace(layer, kind="rnn", gates=recurrent[0] // hidden if gated else 1, hidden=hidden)
+    shape = projection.shape if projection and projection.shape else recurrent
+    hidden = shape[-1 if layer.channels_last else 1]
+    gates = 1
+    if hidden and side_of(weight.name) != "projection":
+        gates = recurrent[0] // hidden
+    return replace(layer, kind="rnn", gates=gates, hidden=hidden)
 
 
 def _fused_rnn(node: Node, used: list[Param], index: int | None) -> Iterator[Param]:
-    gates, hidden = _GATES[node.attrs["mode"]], int(node.number("state_size", 0))
+    gates = _GATES[node.attrs["mode"]]
+    hidden = int(node.number("state_size", 0))
 
     def describe(param: Param) -> Param:
         stacked = 1 if side_of(param.name) == "projection" else gates
@@ -151,10 +185,12 @@ def _fused_rnn(node: Node, used: list[Param], index: int | None) -> Iterator[Par
 
 def _unpack(node: Node, packed: Param, gates: int, hidden: int) -> Iterator[Param]:
     """The pieces of a symbolic RNN's flat vector, in storage order: weights, then biases."""
-    rows, depth = gates * hidden, int(node.number("num_layers", 1))
+    rows = gates * hidden
+    depth = int(node.number("num_layers", 1))
     sides = "lr" if node.flag("bidirectional") else "l"
     state = int(node.number("projection_size", 0)) or hidden
-    weights, biases = {}, {}
+    weights = {}
+    biases = {}
     for level in range(depth):
         for side in sides:
             weights[f"{side}{level}_i2h_weight"] = (rows, state * len(sides) if level else 0)
@@ -172,6 +208,7 @@ def _unpack(node: Node, packed: Param, gates: int, hidden: int) -> Iterator[Para
         forget = json.dumps(["lstmbias", {"forget_bias": settings["forget_bias"]}])
         bias_init = forget if gates == 4 else None
     for piece, shape in {**weights, **biases}.items():
-        name, sizes = f"{packed.name}.{piece}", tuple(size or inputs for size in shape)
+        name = f"{packed.name}.{piece}"
+        sizes = tuple(size or inputs for size in shape)
         own_init = weight_init if piece in weights else bias_init
         yield replace(packed, name=name, paths=(name,), shape=sizes, own_init=own_init)

@@ -40,12 +40,12 @@ _ACT_TYPES = {"leaky": "leaky_relu", "rrelu": "leaky_relu", "softrelu": "softplu
 
 @dataclass(frozen=True)
 class Product:
-    """What running an operator has shown, if it multiplies data with something made of weights."""
+    """The measured properties of an operator that multiplies data with a function of weights."""
 
     weight: str
     scale: str | None  # the parameter that the output is proportional to, as g in weight norm
-    data: int  # the positions among the operator's inputs
-    operand: int
+    data: int  # the position of the data among the operator's inputs
+    operand: int  # the position of what it is multiplied with
     parts: tuple[str, ...] = ()  # more weights in the same operand, as attention packs its three
     fans: tuple[float, float] = (1, 1)
     inputs_first: bool = False
@@ -89,14 +89,13 @@ class Node:
         """What to call this node in a table."""
         if self.path is None:
             return self.alias
-        is_the_block = self.name and self.path and not self.name.endswith(f"_{self.activation}")
-        return (
-            self.path if is_the_block else f"{self.path}.{self.activation or self.kind}".lstrip(".")
-        )
+        if self.name and self.path and not self.name.endswith(f"_{self.activation}"):
+            return self.path  # the node is the block itself, and not its activation
+        return f"{self.path}.{self.activation or self.kind}".lstrip(".")
 
     @property
     def alias(self) -> str:
-        """Its name by MXNet's counters."""
+        """The name that MXNet has generated for it, such as dense33."""
         return self.name or f"{self.scope}_{self.activation or self.kind}".lstrip("_")
 
     @property
@@ -126,7 +125,7 @@ class Node:
         return self.kind == "rnn" or self.cell is not None
 
     def _activation(self) -> str | None:
-        """MXNet's name for the activation, if this is one. `formulas` finds the others."""
+        """MXNet's name for the activation, if this is one. `mark_activations` finds the others."""
         if self.op in ("Activation", "LeakyReLU"):
             act_type = self.attrs.get("act_type", "leaky")
             return _ACT_TYPES.get(act_type, act_type)

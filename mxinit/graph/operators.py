@@ -16,17 +16,19 @@ from ..arrays import classic, form_of, invoke, op_handle
 from ..errors import MxinitError
 from .nodes import KINDS, WEIGHTED, Operator
 
-_AS_IT_IS = nullcontext()
+_NO_CHANGE = nullcontext()
 
 
 def operator(op: str, attrs: dict[str, str], ctx: mx.Context) -> Operator:
-    """The means to run `op` on `ctx` without dropout, a layer in the dtype of its weight."""
+    """A function that runs `op` on `ctx` without dropout. A layer computes in its weight's type."""
     attrs = runnable(op, without_dropout(op, attrs), ctx)
     if "ctx" in attrs or op in ("_zeros", "_ones", "_full", "_arange", "_eye"):
         attrs = {**attrs, "ctx": str(ctx)}
     attrs = {key: value for key, value in attrs.items() if not is_annotation(key)}
-    keys, values = list(attrs), list(attrs.values())
-    handle, is_np = op_handle(op), _is_np_op(op)
+    keys = list(attrs)
+    values = list(attrs.values())
+    handle = op_handle(op)
+    is_np = _is_np_op(op)
     is_layer = KINDS.get(op) in WEIGHTED and KINDS[op] != "embedding"
 
     def run(inputs: list[NDArray]) -> list[NDArray]:
@@ -44,15 +46,17 @@ def operator(op: str, attrs: dict[str, str], ctx: mx.Context) -> Operator:
 
 
 def recording_of(op: str) -> AbstractContextManager[Any]:
-    """Hides an operator from autograd if its gradient is zero.
+    """A context that hides the operator `op` from autograd if its gradient is zero.
 
     MXNet's backward pass crashes where only such zeros reach a residual sum.
     """
-    return mx.autograd.pause(mx.autograd.is_training()) if _is_flat(op) else _AS_IT_IS
+    if _has_zero_gradient(op):
+        return mx.autograd.pause(mx.autograd.is_training())
+    return _NO_CHANGE
 
 
 @cache
-def _is_flat(op: str) -> bool:
+def _has_zero_gradient(op: str) -> bool:
     return bool(re.search(r"BlockGrad|arg(max|min|sort)|_sample_|equal|greater|less|one_hot", op))
 
 

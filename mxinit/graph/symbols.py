@@ -27,7 +27,8 @@ def symbolic_graph(
 
     This sets attributes, so `block` has to be a replica's.
     """
-    numbers, known = count(), {}
+    numbers = count()
+    known: Shapes = {}
 
     def variable(like: Any = None) -> mx.sym.Symbol:
         made = mx.sym.var(f"mxinit_input{next(numbers)}")
@@ -67,11 +68,13 @@ def input_names(block: gluon.Block) -> dict[str, Any]:
     """The arguments of the block's forward pass, each with its default or else with `NEEDED`."""
     if isinstance(block, gluon.SymbolBlock):
         return {variable.name: NEEDED for variable in block._cached_graph[0]}
-    hybrid = isinstance(block, gluon.HybridBlock)
-    signature = inspect.signature(block.hybrid_forward if hybrid else block.forward)
+    if isinstance(block, gluon.HybridBlock):
+        arguments = list(inspect.signature(block.hybrid_forward).parameters.values())[1:]  # no F
+    else:
+        arguments = list(inspect.signature(block.forward).parameters.values())
     return {
         argument.name: argument.default
-        for argument in list(signature.parameters.values())[hybrid:]
+        for argument in arguments
         if argument.kind is argument.POSITIONAL_OR_KEYWORD
         and argument.name not in block._reg_params
     }
@@ -89,6 +92,8 @@ def graph_pieces(block: gluon.Block, params: dict[str, Any]) -> list[Node]:
         return [Node("Embedding", block.name, {}, [Node("null", ""), weight])]
     pieces = []
     for child in block._children.values():
-        graph = symbolic_graph(child, (), params) if child.collect_params().keys() else ([], {})
+        if not child.collect_params().keys():
+            continue
+        graph = symbolic_graph(child, (), params)
         pieces += graph[0] if graph else graph_pieces(child, params)
     return pieces

@@ -10,7 +10,7 @@ _PASSES_ZERO = ("identity", "scale", "reshape", "pool", "activation")
 
 
 def wiring_of(graph: Graph) -> dict[str, Wiring]:
-    """For each parameter that a layer reads. A shared one belongs to its first user."""
+    """The wiring of each parameter that a layer reads. A shared one belongs to its first user."""
     spaces = _spaces(graph)
     ends = _branch_ends(graph)
     found: dict[str, Wiring] = {}
@@ -20,7 +20,7 @@ def wiring_of(graph: Graph) -> dict[str, Wiring]:
                 wiring = Wiring(
                     reads=spaces[node.sources[0]],
                     writes=spaces[node],
-                    directions=1 + node.flag("bidirectional"),
+                    directions=2 if node.flag("bidirectional") else 1,
                     ends_a_branch=node in ends,
                     feeds_an_activation=ends.get(node, False),
                 )
@@ -38,13 +38,15 @@ def _spaces(graph: Graph) -> dict[Node, int]:
 
     def root(number: int) -> int:
         while parents[number] != number:
-            parents[number] = number = parents[parents[number]]
+            parents[number] = parents[parents[number]]
+            number = parents[number]
         return number
 
     for node in graph.flow:
         if node.kind not in WEIGHTED and "concat" not in node.op.lower():
-            for source in filter(numbers.__contains__, node.sources):
-                parents[root(numbers[node])] = root(numbers[source])
+            for source in node.sources:
+                if source in numbers:
+                    parents[root(numbers[node])] = root(numbers[source])
     spaces = {node: root(number) for node, number in numbers.items()}
     return {**{source: -1 for node in graph.flow for source in node.sources}, **spaces}
 
