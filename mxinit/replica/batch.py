@@ -25,12 +25,15 @@ class Batch:
     @property
     def variables(self) -> dict[str, NDArray]:
         """Every array, under the name that it has in a Graph."""
-        groups = {"input": self.inputs, "label": self.label}
-        return {f"<{k} {i}>": x for k, v in groups.items() for i, x in enumerate(arrays_in(v))}
+        named = {}
+        for group, nested in (("input", self.inputs), ("label", self.label)):
+            for number, array in enumerate(arrays_in(nested)):
+                named[f"<{group} {number}>"] = array
+        return named
 
     @property
     def form(self) -> tuple[Any, ...]:
-        """Batches of one form can go through one captured graph."""
+        """The bucket and the shapes. Batches of one form can go through one captured graph."""
         return (self.bucket, *(array.shape for array in self.variables.values()))
 
     @property
@@ -42,12 +45,13 @@ class Batch:
     def is_varied(self) -> bool:
         """Whether the samples differ."""
         arrays = arrays_in(self.inputs)
+        if any(x.stype != "default" and x.shape[0] > 1 for x in arrays):
+            return True
         dense = (np.atleast_1d(as_numpy(x)) for x in arrays if x.stype == "default")
-        sparse = any(x.stype != "default" and x.shape[0] > 1 for x in arrays)
-        return sparse or any((values != values[0]).any() for values in dense)
+        return any((values != values[0]).any() for values in dense)
 
     def take(self, rows: np.ndarray) -> Batch:
-        """Those samples, of each dense array that has an axis as long as the batch."""
+        """The samples at `rows`. Sparse arrays, and those without a batch axis, stay whole."""
 
         def taken(array: NDArray) -> NDArray:
             axes = [axis for axis, length in enumerate(array.shape) if length == self.size]
@@ -99,8 +103,10 @@ def _exact_dtype(values: np.ndarray, wanted: np.dtype) -> np.dtype:
     largest = np.abs(values).max(initial=0)
     if values.dtype.kind == "f" and largest > 2**31:  # too large for ids: measurements
         return wanted
-    options = [wanted, np.dtype("float32")]
-    return next((d for d in options if largest <= 2 ** (np.finfo(d).nmant + 1)), np.dtype(float))
+    for dtype in (wanted, np.dtype("float32")):
+        if largest <= 2 ** (np.finfo(dtype).nmant + 1):
+            return dtype
+    return np.dtype(float)
 
 
 def require_data(inputs: Any) -> None:

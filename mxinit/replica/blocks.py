@@ -18,42 +18,57 @@ from ..graph.nodes import to_json
 from ..graph.operators import dtype_on, runnable
 from ..graph.symbols import Shapes, inferred_shapes
 from .capture import Capture
-from .copying import Copier
+from .copying import Copier, LargeArrays
 from .interception import listening
 from .interpreter import SymbolRunner, trainable
 from .redirect import require_own
+
+# The modules whose blocks do the same with symbols as with arrays.
+_PURE_MODULES = (
+    "mxnet.gluon.block",
+    "mxnet.gluon.nn.",
+    "mxnet.gluon.model_zoo.",
+    "mxnet.gluon.rnn.rnn_l",
+)
 
 
 class BlockCopies:
     """The blocks are copied afresh for each use, and all the copies share the replica's weights."""
 
     def __init__(self, replica: Any) -> None:
-        self._replica, self._parameters = replica, getattr(replica.model, "parameters", {})
-        self._large: dict[int, Any] = {}
+        self._replica = replica
+        self._parameters = getattr(replica.model, "parameters", {})
+        self.large = LargeArrays(replica.borrows)
         #: The parameters that the model or the loss can reach, but that are not the model's.
         self.foreign: set[gluon.Parameter] = set()
-        self._new_copier = partial(
-            Copier, self._stand_in, replica.names, self._large, replica.borrows
-        )
+        self._new_copier = partial(Copier, self._stand_in, replica.names, self.large)
         self.copier = self._new_copier()  # of the copy in use
         self._compiled: Copier | None = None  # a copy for training that has no Python state
 
     def close(self) -> None:
         """Free the arrays, which would wait for the garbage collector."""
-        self._large.clear()
-        for block in (*self.copier.blocks, *(self._compiled.blocks if self._compiled else ())):
+        self.large.clear()
+        blocks = list(self.copier.blocks)
+        if self._compiled:
+            blocks += self._compiled.blocks
+        for block in blocks:
             vars(block)["_cached_op"] = None
 
     def _stand_in(self, param: gluon.Parameter) -> gluon.Parameter:
-        name, ours, replica = param.name, self._parameters.get(param.name) is param, self._replica
+        name = param.name
+        replica = self._replica
+        ours = self._parameters.get(name) is param
         kind: Any = type(param)
         twin: Any = object.__new__(_stand_in_class(kind) if ours else kind)
         twin.__dict__.update(vars(param), _var=None, _trainer=None, _grad=None, init=None)
         if not ours:  # of a block that only the loss uses, or that the model keeps in a list
             self.foreign.add(param)
-            twin._data = param._data and [array.detach().copy() for array in param._data]
+            if param._data:
+                twin._data = [array.detach().copy() for array in param._data]
             return twin
-        twin._replica, twin._data, twin._stype = replica, None, "default"
+        twin._replica = replica
+        twin._data = None
+        twin._stype = "default"
         twin._deferred_init = (None, [replica.ctx], None, None)
         twin._dtype = dtype_on(replica.declared[name].dtype, replica.ctx)
         if name in replica.weights:
@@ -95,10 +110,11 @@ class BlockCopies:
         return twin
 
     def for_training(self) -> Copier:
-        """A copy for one run. It is hybridized where the user's is, and where it is all Gluon's."""
+        """A copy for one training run, hybridized where the user's is or the code is Gluon's."""
         if self._compiled:
             return self._compiled
-        twin, ctx = self._fresh(), self._replica.ctx
+        twin = self._fresh()
+        ctx = self._replica.ctx
         is_plain: dict[int, bool] = {}
         for block in _children_first(twin):
             if isinstance(block, gluon.contrib.nn.SyncBatchNorm):
@@ -123,7 +139,7 @@ class BlockCopies:
 
 
 def _note_paths(root: gluon.Block) -> None:
-    """Give each block the attributes that lead to it, unless those are only numbers."""
+    """Store on each block its attribute path from `root`, or None if that has only numbers."""
     stack = [(root, "", False)]
     while stack:
         block, path, is_named = stack.pop()
@@ -133,13 +149,13 @@ def _note_paths(root: gluon.Block) -> None:
         keys = [] if is_layer else [key for key in block._children if not key.isdigit()]
         vars(block)["_mxinit_path"] = path if is_named or keys else None
         for key, child in reversed(block._children.items()):  # a layer's activation is part of it
-            stack.append(
-                (child, path if is_layer else f"{path}.{key}".lstrip("."), is_named or key in keys)
-            )
+            child_path = path if is_layer else f"{path}.{key}".lstrip(".")
+            stack.append((child, child_path, is_named or key in keys))
 
 
 def _children_first(root: gluon.Block) -> list[gluon.Block]:
-    order, stack = [], [root]
+    order = []
+    stack = [root]
     while stack:
         order.append(stack.pop())
         stack += order[-1]._children.values()
@@ -151,13 +167,7 @@ def _is_pure(block: gluon.Block) -> bool:
     if not isinstance(block, gluon.HybridBlock) or isinstance(block, gluon.nn.HybridLambda):
         return False
     methods = type(block).forward, block.hybrid_forward
-    pure = (
-        "mxnet.gluon.block",
-        "mxnet.gluon.nn.",
-        "mxnet.gluon.model_zoo.",
-        "mxnet.gluon.rnn.rnn_l",
-    )
-    return all(method.__module__.startswith(pure) for method in methods)
+    return all(method.__module__.startswith(_PURE_MODULES) for method in methods)
 
 
 class _StandIn:
@@ -206,16 +216,16 @@ def _run_symbol_block(
     block: gluon.SymbolBlock, runner: SymbolRunner, capture: Capture, *args: Any
 ) -> Any:
     variables, symbol = block._cached_graph
-    arrays, params = arrays_in(args), block.params
+    arrays = arrays_in(args)
+    params = block.params
     assert len(arrays) == len(variables), f"it takes {len(variables)} inputs, not {len(arrays)}"
     inputs = {variable.name: array for variable, array in zip(variables, arrays)}
     shapes: Shapes = {}
 
     def weight(name: str) -> NDArray:
         if not shape_is_known(params[name].shape):
-            shapes.update(
-                shapes or inferred_shapes(symbol, {n: x.shape for n, x in inputs.items()})
-            )
+            if not shapes:
+                shapes.update(inferred_shapes(symbol, {n: x.shape for n, x in inputs.items()}))
             assert name in shapes, f"the shape of {name} does not follow from it"
             params[name].shape = shapes[name]
         return params[name].data()

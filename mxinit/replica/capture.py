@@ -23,7 +23,7 @@ from ..worker import check_cancelled
 from .interception import VIEWS, listening
 from .redirect import Redirect, op_name, require_own
 
-# Called for each operator, with its inputs and the means to run it. Returns the outputs.
+# Called for each operator, with its inputs and a function that runs it. Returns the outputs.
 Visitor = Callable[[Node, list[NDArray], Operator], list[NDArray]]
 
 
@@ -55,7 +55,10 @@ class Capture(Redirect):
     ) -> None:
         super().__init__(redirect._twin, redirect._weight)
         self.calls: list[Node] = []
-        self._visit, self._ctx, self._measure, self._earlier = visit, ctx, measure, earlier
+        self._visit = visit
+        self._ctx = ctx
+        self._measure = measure
+        self._earlier = earlier
         self._is_in_step = True  # with the earlier calls
         self._unused: dict[tuple[str, str | None], deque[Node]] = defaultdict(deque)
         for node in earlier:
@@ -89,9 +92,8 @@ class Capture(Redirect):
         """Add an operator to the graph, and let the visitor run it."""
         check_cancelled()
         if op == "_contrib_BatchNormWithReLU":  # as its two parts, so that the activation is seen
-            return self.call(
-                "relu", {}, self.call("BatchNorm", attrs, inputs, name)[:1], name and f"{name}_relu"
-            )
+            normalized = self.call("BatchNorm", attrs, inputs, name)[:1]
+            return self.call("relu", {}, normalized, f"{name}_relu" if name else "")
         with listening(None):
             node = self._add(op, attrs, inputs, name)
             node.operator = run or operator(op, attrs, self._ctx)
@@ -111,16 +113,7 @@ class Capture(Redirect):
             node = self._earlier[place]
         else:
             self._is_in_step = False
-            is_layer = KINDS.get(op) in WEIGHTED
-            sources = [self.source(x, is_layer and not i) for i, x in enumerate(inputs)]
-            node = Node(op, name, attrs, [s[0] for s in sources], [s[1] for s in sources])
-            node.recorded = mx.autograd.is_recording()
-            node.is_training = mx.autograd.is_training()
-            if may_be_product(node):
-                with listening(None):
-                    self._measure(node, [array.shape for array in inputs])
-            if not name and self._blocks:
-                self._name(node)
+            node = self._new_node(op, attrs, inputs, name)
             if node.weight:  # a loop may have run another number of times: find the layer
                 same = self._unused.get((op, node.weight))
                 node = same[0] if same else node
@@ -129,8 +122,26 @@ class Capture(Redirect):
         self.calls.append(node)
         return node
 
+    def _new_node(self, op: str, attrs: dict[str, str], inputs: list[NDArray], name: str) -> Node:
+        is_layer = KINDS.get(op) in WEIGHTED
+        sources = [self.source(x, is_data=is_layer and i == 0) for i, x in enumerate(inputs)]
+        nodes = [source for source, _ in sources]
+        ports = [port for _, port in sources]
+        node = Node(op, name, attrs, nodes, ports)
+        node.recorded = mx.autograd.is_recording()
+        node.is_training = mx.autograd.is_training()
+        if may_be_product(node):
+            with listening(None):
+                self._measure(node, [array.shape for array in inputs])
+        if not name and self._blocks:
+            self._name(node)
+        return node
+
     def _repeats(self, node: Node, op: str, inputs: list[NDArray]) -> bool:
-        """A model that skips layers at random calls the same operator with other weights."""
+        """Whether this call has the operator and the parameters of the earlier `node`.
+
+        A model that skips layers at random calls the same operator with other weights.
+        """
         params = [
             (self.source(x)[0], source) for x, source in zip(inputs, node.inputs) if source.is_param
         ]
@@ -138,7 +149,7 @@ class Capture(Redirect):
 
     @contextmanager
     def refusing_hooks(self) -> Iterator[None]:
-        """A copy's hooks do not fire, so what they would hand on is stale, or missing."""
+        """Raise if the pass seems to rely on a forward hook, since a copy's hooks do not fire."""
         try:
             yield
         except (LookupError, AttributeError, TypeError, ValueError, AssertionError) as error:
@@ -176,36 +187,49 @@ class Capture(Redirect):
     def on_operator(self, run: Callable[..., Any], *args: Any) -> Any:
         """Add an imperative operator."""
         handle, inputs, keys, values, out, is_np, as_list = args
-        op, attrs = op_name(handle), dict(zip(keys, map(str, values)))
+        op = op_name(handle)
+        attrs = dict(zip(keys, map(str, values)))
         # Autograd refuses `x += y`, so there x takes the place of a new array.
         in_place = bool(inputs) and out is inputs[0] and mx.autograd.is_recording()
-        inputs, out = list(map(self._ours, inputs)), self._ours(out)
+        inputs = list(map(self._ours, inputs))
+        out = self._ours(out)
         for array in arrays_in(out):
             require_own(array.handle)
         if out is not None and not (in_place and not self.source(out)[0].is_param):
             run(handle, inputs, keys, values, out, is_np, as_list)
-            if inputs and isinstance(out, NDArray) and not self.source(out)[0].is_param:
-                node = self._add(op, attrs, inputs, "")
-                node.operator = partial(_into_new, op, attrs, out.shape, out.dtype)
-                node.shape, node.implicit = out.shape, True
-                self._outside.pop(id(out.handle), None)
-                out.handle.source = node, 0
+            self._add_write(op, attrs, inputs, out)
             return out
         outputs = self.call(op, attrs, inputs)
         if in_place:
-            out.handle, outputs[0].handle = outputs[0].handle, out.handle
+            old_handle = out.handle
+            out.handle = outputs[0].handle
+            outputs[0].handle = old_handle
             return out
         outputs = [x.as_np_ndarray() if is_np else x.as_nd_ndarray() for x in outputs]
         return outputs if as_list or len(outputs) > 1 else outputs[0]
 
+    def _add_write(self, op: str, attrs: dict[str, str], inputs: list[NDArray], out: Any) -> None:
+        """Add an operator that has written into `out`, unless that is a parameter."""
+        if not inputs or not isinstance(out, NDArray) or self.source(out)[0].is_param:
+            return
+        node = self._add(op, attrs, inputs, "")
+        node.operator = partial(_into_new, op, attrs, out.shape, out.dtype)
+        node.shape = out.shape
+        node.implicit = True
+        self._outside.pop(id(out.handle), None)
+        out.handle.source = node, 0
+
     def on_view(self, make: Callable[..., Any], *args: Any) -> Any:
         """Add a reshape, a slice or a detachment, none of which is an operator to MXNet."""
-        handle, result = self._our_handle(args[0]), args[-1]._obj
+        handle = self._our_handle(args[0])
+        result = args[-1]._obj
         require_own(handle)
-        status, op = make(handle, *args[1:]), VIEWS[make.__name__]
+        status = make(handle, *args[1:])
+        op = VIEWS[make.__name__]
         if not status and hasattr(handle, "source"):
-            result.source = source, port = handle.source
+            result.source = handle.source
             if op:
+                source, port = handle.source
                 node = Node(op, "", {}, [source], [port], implicit=True)
                 node.shape = NDArray.shape.fget(SimpleNamespace(handle=result))
                 node.operator = partial(view_again, make, args[1:-1])
@@ -214,7 +238,7 @@ class Capture(Redirect):
 
 
 def view_again(make: Any, settings: tuple[Any, ...], inputs: list[NDArray]) -> list[NDArray]:
-    """The same view of another array, which whoever is listening sees."""
+    """Make the same view of another array, in a way that the current listener sees."""
     handle = NDArrayHandle()
     check_call(getattr(_LIB, make.__name__)(inputs[0].handle, *settings, ctypes.byref(handle)))
     return [NDArray(handle)]

@@ -21,31 +21,63 @@ _GLUONS_OWN = frozenset(vars(gluon.HybridBlock(prefix="")))
 LARGE = 1 << 18  # values
 _DICTS = (dict, OrderedDict)
 _SHARED = (
-    *(type, enum.Enum, types.FunctionType, types.BuiltinFunctionType, types.ModuleType),
-    *(mx.sym.Symbol, mx.nd.CachedOp, mx.init.Initializer, mx.mod.BaseModule, mx.Context),
-    *(gluon.Trainer, gluon.data.Dataset, gluon.data.DataLoader, mx.io.DataIter),
+    type,
+    enum.Enum,
+    types.FunctionType,
+    types.BuiltinFunctionType,
+    types.ModuleType,
+    mx.sym.Symbol,
+    mx.nd.CachedOp,
+    mx.init.Initializer,
+    mx.mod.BaseModule,
+    mx.Context,
+    gluon.Trainer,
+    gluon.data.Dataset,
+    gluon.data.DataLoader,
+    mx.io.DataIter,
 )
 # Their objects stand for something outside themselves, which a copy would be cut off from.
 _SHARED_PACKAGES = {"threading", "queue", "multiprocessing", "concurrent", "logging", "tempfile"}
+
+
+class LargeArrays:
+    """Copies of large arrays, each made only once for all the copies of a block.
+
+    With `borrows`, a NumPy array is not copied, and a read-only view takes its place.
+    """
+
+    def __init__(self, borrows: bool) -> None:
+        self._borrows = borrows
+        self._copies: dict[int, tuple[Any, Any]] = {}  # with the original, so that its id stays
+        self.has_borrowed = False
+
+    def copy_of(self, array: Any) -> Any:
+        """The array to use in the place of `array`."""
+        if self._borrows and type(array) is np.ndarray:
+            self.has_borrowed = True
+            return np.broadcast_to(array, array.shape)
+        if id(array) not in self._copies:
+            self._copies[id(array)] = array, array.copy()
+        return self._copies[id(array)][1]
+
+    def clear(self) -> None:
+        """Free the copies."""
+        self._copies.clear()
 
 
 class Copier:
     """Like `copy.deepcopy`, but what cannot be copied, such as a lock or a file, is shared.
 
     A block loses its hooks and its cached graph, and a parameter becomes `stand_in(parameter)`.
-    The arrays whose ids are in `weights` are not copied. A large array is copied only once for
-    all the copiers that share `large`; with `borrows`, one of NumPy's becomes a read-only view.
+    The arrays whose ids are in `weights` are not copied, and large ones come from `large`.
     """
 
     def __init__(
-        self,
-        stand_in: Callable[[Any], Any],
-        weights: Container[int],
-        large: dict[int, Any],
-        borrows: bool,
+        self, stand_in: Callable[[Any], Any], weights: Container[int], large: LargeArrays
     ) -> None:
-        self._borrows = borrows
-        self._stand_in, self._weights, self._large = stand_in, weights, large
+        self._stand_in = stand_in
+        self._weights = weights
+        self._large = large
         self._unfilled: list[Callable[[], None]] = []  # a stack, as objects can nest to any depth
         self._copies: dict[int, Any] = {}
         self._originals: list[Any] = []  # held, so that their ids stay theirs
@@ -100,6 +132,9 @@ class Copier:
             return self._array(value)
         if isinstance(value, tuple) and hasattr(value, "_make"):
             return value._make(map(self._shell, value))
+        return self._callable_or_object(value)
+
+    def _callable_or_object(self, value: Any) -> Any:
         if isinstance(value, types.MethodType):
             return types.MethodType(value.__func__, self._shell(value.__self__))
         if isinstance(value, partial):
@@ -114,11 +149,7 @@ class Copier:
             return array
         if array.size < LARGE:
             return array.copy()
-        if self._borrows and type(array) is np.ndarray:
-            return np.broadcast_to(array, array.shape)
-        if id(array) not in self._large:
-            self._large[id(array)] = array, array.copy()
-        return self._large[id(array)][1]
+        return self._large.copy_of(array)
 
     def _other(self, value: Any) -> Any:
         try:
@@ -133,7 +164,8 @@ class Copier:
         return self._later(twin, vars(twin), _not_plain(vars(twin).items()))
 
     def _block(self, block: gluon.Block) -> gluon.Block:
-        twin, held = object.__new__(type(block)), vars(block)
+        twin = object.__new__(type(block))
+        held = vars(block)
         self.blocks.append(twin)
         own = vars(twin)
         own.update(held)
@@ -148,7 +180,8 @@ class Copier:
         own["_had_hooks"] = any(
             not str(getattr(h, "__module__", "")).startswith("mxinit.") for h in hooks
         )
-        own["_forward_hooks"], own["_forward_pre_hooks"] = OrderedDict(), OrderedDict()
+        own["_forward_hooks"] = OrderedDict()
+        own["_forward_pre_hooks"] = OrderedDict()
         if isinstance(block, gluon.HybridBlock):
             own.update(_cached_op=None, _cached_op_args=(), _callback=None)
             if not isinstance(block, gluon.SymbolBlock):

@@ -60,10 +60,11 @@ _holders: list[object] = []
 def install_stand_ins(holder: object) -> None:
     """Put the stand-ins in place, until every `holder` has removed them."""
     with _lock:
-        for owner, name, method in _PLACES if not _holders else ():
-            original = getattr(owner, name)
-            _undo.append(partial(setattr, owner, name, original))
-            setattr(owner, name, _stand_in(original, method))
+        if not _holders:
+            for owner, name, method in _PLACES:
+                original = getattr(owner, name)
+                _undo.append(partial(setattr, owner, name, original))
+                setattr(owner, name, _stand_in(original, method))
         _holders.append(holder)
 
 
@@ -82,7 +83,8 @@ class listening:
         self._listener = listener
 
     def __enter__(self) -> None:
-        self._before, _thread.listener = getattr(_thread, "listener", None), self._listener
+        self._before = getattr(_thread, "listener", None)
+        _thread.listener = self._listener
 
     def __exit__(self, *_: object) -> None:
         _thread.listener = self._before

@@ -19,12 +19,14 @@ from .capture import Capture
 
 
 class SymbolRunner:
-    """`weight` gives a parameter by name, or None. Those in `sparse` get row-sparse gradients."""
+    """Runs a symbol on arrays. The parameters in `sparse` get row-sparse gradients."""
 
     def __init__(
         self, symbol: mx.sym.Symbol, sparse: Collection[str], ctx: mx.Context, is_alone: bool
     ) -> None:
-        self._symbol, self._sparse, self._ctx = symbol, sparse, ctx
+        self._symbol = symbol
+        self._sparse = sparse
+        self._ctx = ctx
         # A static plan holds its memory, which would add up over buckets.
         self._is_static = is_alone and not sparse
         self._names: list[str] = []
@@ -34,7 +36,10 @@ class SymbolRunner:
     def __call__(
         self, inputs: dict[str, NDArray], weight: Callable[[str], Any], capture: Capture | None
     ) -> list[NDArray]:
-        """The outputs. Without a `capture`, MXNet runs the whole graph as it does in training."""
+        """The outputs. `weight` gives a parameter by name, or None if there is none.
+
+        Without a `capture`, MXNet runs the whole graph as it does in training.
+        """
         if capture:
             return _interpret(self._symbol, inputs, weight, capture, self._sparse)
         if not self._names:
@@ -43,12 +48,13 @@ class SymbolRunner:
         arrays = [inputs[name] if name in inputs else weight(name) for name in self._names]
         places = [place for place, name in enumerate(self._names) if name not in inputs]
         weights = [arrays[place] for place in places]
-        # A plan goes wrong without a word if it is given other arrays for its weights.
+        # A CachedOp silently computes wrong results if it is given other arrays for its weights.
         if not self._whole or any(map(operator.is_not, weights, self._weights)):
             flags: list[Any] = [(key, self._is_static) for key in ("static_alloc", "static_shape")]
             data = [place for place, name in enumerate(self._names) if name in inputs]
             flags += [("param_indices", places), ("data_indices", data)]
-            self._weights, self._whole = weights, mx.nd.CachedOp(self._symbol, flags)
+            self._whole = mx.nd.CachedOp(self._symbol, flags)
+            self._weights = weights
         return arrays_in(self._whole(*arrays))
 
 
@@ -71,9 +77,11 @@ def _interpret(
     for position, entry in enumerate(entries):
         _make_dense(entry, entries, sparse)
         if entry["op"] == "null":
-            sources, run = [], partial(_variable, entry["name"], inputs, weight)
+            sources = []
+            run = partial(_variable, entry["name"], inputs, weight)
         elif _lacks_label(entry, entries, inputs):
-            sources, run = entry["inputs"][:1], list
+            sources = entry["inputs"][:1]
+            run = list  # passes its input on
         else:
             attrs = {k: v for k, v in entry.get("attrs", {}).items() if not is_annotation(k)}
             sources = entry["inputs"]
@@ -84,9 +92,8 @@ def _interpret(
             name = entry["name"].removesuffix("_fwd")
             run = partial(capture.call, entry["op"], attrs, name=name, run=whole)
         ports = [source[1] for source in sources]
-        nodes.append(
-            Node("", "", {}, [nodes[source[0]] for source in sources], ports, operator=run)
-        )
+        source_nodes = [nodes[source[0]] for source in sources]
+        nodes.append(Node("", "", {}, source_nodes, ports, operator=run))
     return evaluate([(nodes[head[0]], head[1]) for head in graph["heads"]], {}, {})
 
 
@@ -102,7 +109,10 @@ def _variable(
 def trainable(
     symbol: mx.sym.Symbol, inputs: Collection[str], ctx: mx.Context, sparse: Collection[str] = ()
 ) -> mx.sym.Symbol:
-    """`symbol` as it is interpreted, but with its dropout, and for MXNet to run as a whole."""
+    """A copy of `symbol` for MXNet to train as a whole, with dense weights and any batch size.
+
+    It keeps its dropout, and skips a loss operator whose label is not among `inputs`.
+    """
     graph = json.loads(to_json(symbol))
     for entry in graph["nodes"]:
         _make_dense(entry, graph["nodes"], sparse)
@@ -145,10 +155,10 @@ def _output_shapes(symbol: mx.sym.Symbol, inputs: dict[str, NDArray]) -> dict[in
 
 
 def _control_flow(entry: dict[str, Any]) -> Operator:
-    """An operator with a body cannot be invoked directly, so it runs as a graph of its own."""
+    """A function that runs a control-flow operator, as a graph, since it cannot be invoked."""
     count = len(entry["inputs"])
     variables = [{"op": "null", "name": f"input{i}", "inputs": []} for i in range(count)]
-    node = {**_quieted(entry), "inputs": [[i, 0, 0] for i in range(count)]}
+    node = {**_entry_without_dropout(entry), "inputs": [[i, 0, 0] for i in range(count)]}
     graph = {
         "nodes": [*variables, node],
         "arg_nodes": list(range(count)),
@@ -164,10 +174,12 @@ def _control_flow(entry: dict[str, Any]) -> Operator:
     return run
 
 
-def _quieted(entry: dict[str, Any]) -> dict[str, Any]:
-    bodies = [
-        {**body, "nodes": [_quieted(node) for node in body["nodes"]]}
-        for body in entry.get("subgraphs", ())
-    ]
-    attrs = without_dropout(entry["op"], entry.get("attrs", {}))
-    return {**entry, "attrs": attrs, **({"subgraphs": bodies} if bodies else {})}
+def _entry_without_dropout(entry: dict[str, Any]) -> dict[str, Any]:
+    """A copy of a node's JSON entry, with dropout turned off in it and in its bodies."""
+    copy = {**entry, "attrs": without_dropout(entry["op"], entry.get("attrs", {}))}
+    if entry.get("subgraphs"):
+        copy["subgraphs"] = [
+            {**body, "nodes": [_entry_without_dropout(node) for node in body["nodes"]]}
+            for body in entry["subgraphs"]
+        ]
+    return copy

@@ -29,7 +29,8 @@ class Redirect:
     """
 
     def __init__(self, twin: Callable[[Any], Any], weight: Callable[[Any], NDArray | None]) -> None:
-        self._twin, self._weight = twin, weight
+        self._twin = twin
+        self._weight = weight
         self._detached: dict[int, NDArray] = {}
 
     def _replacement(self, handle: Any) -> NDArray | None:
@@ -38,11 +39,12 @@ class Redirect:
         weight = self._weight(handle)
         if weight is not None:
             return weight
-        gradient, alias = NDArrayHandle(), NDArrayHandle()
+        gradient = NDArrayHandle()
         check_call(_LIB.MXNDArrayGetGrad(handle, ctypes.byref(gradient)))
         if not gradient.value:
             return None
         check_call(_LIB.MXNDArrayFree(gradient))
+        alias = NDArrayHandle()
         with listening(None):
             check_call(_LIB.MXNDArrayDetach(handle, ctypes.byref(alias)))
         return self._detached.setdefault(id(handle), NDArray(alias))

@@ -14,6 +14,7 @@ import numpy as np
 from mxnet.ndarray import NDArray
 
 from ..arrays import (
+    Form,
     allocate,
     arrays_in,
     as_numpy,
@@ -53,7 +54,7 @@ class Pass:
 
 
 class Replica:
-    """Use it as a context manager, inside a function that is `in_worker`.
+    """A private copy of a model. Use it as a context manager, in a function that is `in_worker`.
 
     `weights` are copied from the model as they are needed. With `improvise`, random ones stand in
     for any that are missing, zero or not finite, so that a model which cannot run still shows its
@@ -63,8 +64,11 @@ class Replica:
 
     def __init__(self, model: Model, improvise: bool = False, borrows: bool = False) -> None:
         self.borrows = borrows
-        self.model, self.ctx, self.improvise = model, model.context(), improvise
-        self.declared, self.originals = model.declared(), model.held()
+        self.model = model
+        self.ctx = model.context()
+        self.improvise = improvise
+        self.declared = model.declared()
+        self.originals = model.held()
         self.weights: dict[str, NDArray] = {}
         self.reseeds = True  # before each pass, which takes as long as the pass of a small net
         on_devices = model.device_arrays() if self.originals else {}
@@ -85,7 +89,9 @@ class Replica:
     def __exit__(self, *_: object) -> None:
         remove_stand_ins(self)
         # Blocks are full of reference cycles, so the arrays would wait for the garbage collector.
-        self.weights, self.originals, self._first = {}, {}, None
+        self.weights = {}
+        self.originals = {}
+        self._first = None
         self.blocks.close()
 
     def batch(self, data: Sequence[Any], label: Any = None) -> Batch:
@@ -112,11 +118,13 @@ class Replica:
         """The replica's array for a parameter."""
         if name not in self.weights:
             with listening(None), mx.autograd.pause():
-                self.weights.update(self.copies({name: self._start_of(name, shape)}))
+                self.weights.update(self.copies({name: self._initial_values(name, shape)}))
         return self.weights[name]
 
-    def _start_of(self, name: str, shape: tuple[int, ...] | None) -> NDArray:
-        param, own = self.declared[name], self.originals.get(name)
+    def _initial_values(self, name: str, shape: tuple[int, ...] | None) -> NDArray:
+        """The model's own values of a parameter, or improvised ones."""
+        param = self.declared[name]
+        own = self.originals.get(name)
         if not self.improvise:
             if own is None:
                 raise MxinitError(
@@ -127,7 +135,9 @@ class Replica:
             return own
         if own is not None and (not param.trainable or _is_usable(own)):
             return own
-        role, shape = role_from_name(name), shape if own is None else own.shape
+        role = role_from_name(name)
+        if own is not None:
+            shape = own.shape
         assert shape is not None
         values = np.full(shape, ROLE_VALUES.get(role, 1), param.dtype)
         if role == "weight" and param.role != "constant" and param.dtype.kind == "f":
@@ -136,29 +146,43 @@ class Replica:
 
     def copies(self, values: dict[str, NDArray]) -> dict[str, NDArray]:
         """Dense copies of `values` that can be the replica's weights."""
-        copies, learning, buffers = {}, [], []
+        copies = {}
+        learning = []
+        buffers = []
         made = {name: x.detach() for name, x in values.items() if self.is_borrowed(name)}
         rest = [name for name in values if name not in made]
         made.update(zip(rest, copies_of([values[name] for name in rest], self.ctx)))
         for name in values:
             copy = made[name]
-            form = shape, dtype, ctx = form_of(copy)
-            if dtype != (wanted := dtype_on(self.declared[name].dtype, ctx)):
-                copy, form = copy.astype(wanted), (shape, wanted, ctx)
-            copy = copies[name] = in_this_mode(copy)
+            shape, dtype, ctx = form_of(copy)
+            wanted = dtype_on(self.declared[name].dtype, ctx)
+            if dtype != wanted:
+                copy = copy.astype(wanted)
+            form = shape, wanted, ctx
+            copy = in_this_mode(copy)
+            copies[name] = copy
             if name not in self._variables:
                 self._variables[name] = Node("null", name, is_param=True, shape=shape)
-            copy.handle.source, copy.handle.form = (self._variables[name], 0), form
+            copy.handle.source = self._variables[name], 0
+            copy.handle.form = form
             if self.is_borrowed(name):
                 copy.handle.is_borrowed = True
             if self.declared[name].trainable and is_float(copy):
                 learning.append(copy)
-                is_sparse = name in self.sparse
-                buffers.append(
-                    mx.nd.zeros(shape, ctx, form[1], "row_sparse") if is_sparse else allocate(form)
-                )
+                buffers.append(self._gradient_buffer(name, form))
         make_variables(learning, buffers)
         return copies
+
+    def _gradient_buffer(self, name: str, form: Form) -> NDArray:
+        if name not in self.sparse:
+            return allocate(form)
+        shape, dtype, ctx = form
+        return mx.nd.zeros(shape, ctx, dtype, "row_sparse")
+
+    @property
+    def has_borrowed(self) -> bool:
+        """Whether a weight or another array in use is the model's own, and thus read-only."""
+        return self.blocks.large.has_borrowed or any(map(self.is_borrowed, self.weights))
 
     def is_borrowed(self, name: str) -> bool:
         """Whether a weight shares the model's memory: a step reads only a few of its rows."""
@@ -173,7 +197,8 @@ class Replica:
     @contextmanager
     def using(self, weights: dict[str, NDArray]) -> Iterator[None]:
         """Run on other `copies` for a while."""
-        before, self.weights = self.weights, weights
+        before = self.weights
+        self.weights = weights
         try:
             yield
         finally:
@@ -193,8 +218,9 @@ class Replica:
 
         Any noise is the same in every pass.
         """
-        wanted = (name for name in self.originals if name not in self.weights)
-        self.weights.update(self.copies({name: self._start_of(name, None) for name in wanted}))
+        missing = [name for name in self.originals if name not in self.weights]
+        values = {name: self._initial_values(name, None) for name in missing}
+        self.weights.update(self.copies(values))
         batch = batch.copy()
         for name, array in batch.variables.items():
             node = self._variables.setdefault(name, Node("null", name, shape=array.shape))
@@ -225,13 +251,13 @@ class Replica:
         mark_product(node, self.declared, self.originals.get, shapes)
 
     def _graph_of(self, calls: list[Node], outputs: list[tuple[Node, int]]) -> Graph:
-        ends = [node for node, _ in outputs]
-        flow = [node for node in upstream([*calls, *ends]) if node.carries_data]
-        mark_activations(flow, ends, self.weights)
-        return Graph(ends, [port for _, port in outputs])
+        nodes = [node for node, _ in outputs]
+        flow = [node for node in upstream([*calls, *nodes]) if node.carries_data]
+        mark_activations(flow, nodes, self.weights)
+        return Graph(nodes, [port for _, port in outputs])
 
     def trainee(self, own_loss: bool) -> Callable[[Batch], Any]:
-        """The recorded forward pass of one run, with dropout, and with Python state of its own."""
+        """The forward function for one training run: recorded, with dropout and its own state."""
         runners: dict[Any, SymbolRunner] = {}
         copier = None if isinstance(self.model, ModuleModel) else self.blocks.for_training()
 
@@ -251,7 +277,7 @@ class Replica:
         runners: dict[Any, SymbolRunner],
         capture: Capture | None,
     ) -> Any:
-        """Its loss layers count only with `own_loss`."""
+        """The outputs of a Module. Its loss layers are skipped unless `own_loss` is set."""
         assert isinstance(self.model, ModuleModel)
         symbol, names, label_names = self.model.symbol(batch.bucket)
         given = dict(zip(names, batch.inputs))
@@ -281,7 +307,8 @@ def make_variables(arrays: list[NDArray], buffers: list[NDArray]) -> None:
     """Have the backward pass write the gradient of each array to its buffer."""
     mx.autograd.mark_variables(arrays, buffers)
     for array, buffer in zip(arrays, buffers):
-        array.handle.gradient, array.handle.made_here = buffer, True
+        array.handle.gradient = buffer
+        array.handle.made_here = True
 
 
 def _is_usable(array: NDArray) -> bool:
