@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .trace import Trace
+from .trace import LayerStats, Trace
 
 _LAYER_SCALARS = ("mean", "std", "signal", "dead", "saturated", "grad_std", "entropy")
 
@@ -14,20 +14,7 @@ def write_trace(writer: Any, trace: Trace) -> None:
     scalars = {"loss": trace.loss}
     for layer in trace.layers:
         scalars.update({f"{key}/{layer.name}": getattr(layer, key) for key in _LAYER_SCALARS})
-        bins, count = layer.histogram, int(layer.histogram.counts.sum())
-        if count:
-            moments = count * layer.mean, count * (layer.mean * layer.mean + layer.std * layer.std)
-            edges, counts = bins.edges.tolist(), bins.counts.tolist()
-            writer.add_histogram_raw(
-                f"values/{layer.name}",
-                edges[0],
-                edges[-1],
-                count,
-                *moments,
-                edges[1:],
-                counts,
-                trace.step,
-            )
+        _write_histogram(writer, layer, trace.step)
     for param in trace.params:
         scalars[f"parameter_std/{param.path}"] = param.std
         scalars[f"parameter_grad_std/{param.path}"] = param.grad_std
@@ -37,6 +24,19 @@ def write_trace(writer: Any, trace: Trace) -> None:
 def write_updates(writer: Any, trace: Trace) -> None:
     """Each parameter's update, which is known one step after its trace."""
     _write_scalars(writer, {f"update/{p.path}": p.update for p in trace.params}, trace.step)
+
+
+def _write_histogram(writer: Any, layer: LayerStats, step: int | None) -> None:
+    count = int(layer.histogram.counts.sum())
+    if not count:
+        return
+    total = count * layer.mean
+    squares = count * (layer.mean * layer.mean + layer.std * layer.std)
+    edges = layer.histogram.edges.tolist()
+    counts = layer.histogram.counts.tolist()
+    writer.add_histogram_raw(
+        f"values/{layer.name}", edges[0], edges[-1], count, total, squares, edges[1:], counts, step
+    )
 
 
 def _write_scalars(writer: Any, scalars: dict[str, float | None], step: int | None) -> None:

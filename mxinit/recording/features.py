@@ -13,12 +13,13 @@ from .trace import InputStats
 
 
 class Features:
-    """`values` has `count` features for each sample or position, along its last axes."""
+    """The mean and scale of each of the `count` features that `values` has along its last axes."""
 
     def __init__(self, values: NDArray, count: int) -> None:
         is_sparse = values.stype != "default"  # its zeros mean "absent", and must stay so
         table = np.zeros((1, 1)) if is_sparse else as_numpy(values).reshape(-1, count).astype(float)
-        self.mean, self.std = table.mean(axis=0), table.std(axis=0)
+        self.mean = table.mean(axis=0)
+        self.std = table.std(axis=0)
         # By its std alone, a pixel that is rarely on would look as if it had a smaller unit.
         self.scales = np.maximum(self.std, np.abs(table - self.mean).max(axis=0) / 4)
         self.varies = self.scales > 1e-6 * np.abs(self.mean)
@@ -52,11 +53,14 @@ class Features:
         """The mean and the scale to apply: one of each, or if need be one for each feature."""
         mean, std = self.overall
         if self.are_alike and std < 1.5 * math.sqrt(np.mean(self.std**2)):
-            means, scales = np.array([mean]), np.array([std])
+            means = np.array([mean])
+            scales = np.array([std])
         else:
-            means, scales = self.mean, np.where(self.varies, self.scales, np.abs(self.mean))
+            means = self.mean
+            scales = np.where(self.varies, self.scales, np.abs(self.mean))
         if not centred:
-            means, scales = np.zeros(1), np.hypot(means, scales)
+            scales = np.hypot(means, scales)
+            means = np.zeros(1)
         scales = np.array([float(f"{scale or self.typical:.2g}") for scale in scales])
         places = 2 - np.floor(np.log10(scales)).astype(int)
         means = np.array([round(float(m), int(n)) for m, n in zip(means, places)])

@@ -19,7 +19,8 @@ def outputs_of(
     replica: Replica, batch: Batch, own_loss: bool, nodes: list[Node], unmixed: bool = False
 ) -> dict[Node, np.ndarray]:
     """What `nodes` give in one pass. With `unmixed`, BatchNorm keeps the samples apart."""
-    found, wanted = {}, set(nodes)
+    found = {}
+    wanted = set(nodes)
 
     def visit(node: Node, inputs: list[NDArray], run: Operator) -> list[NDArray]:
         if unmixed and node.normalizes and "BatchNorm" in node.op:

@@ -38,26 +38,38 @@ class Probes:
     def __call__(self, node: Node, inputs: list[NDArray], run: Operator) -> list[NDArray]:
         """Run `node`, and probe it if it is recorded."""
         outputs = run(inputs)
+        self._note_position(node, inputs)
+        if node.op == "Concat":
+            # MKLDNN kills the process if it has to split a blocked gradient at an odd channel.
+            return [_with_a_plain_gradient(outputs[0])]
+        if type(outputs[0]) not in _DENSE:
+            return outputs
+        if node.kind not in RECORDED and not _may_be_activation(node, outputs):
+            return outputs
+        probed = outputs if node.op == "RNN" else outputs[:1]
+        forms = [form_of(output) for output in probed]
+        shape, dtype, _ = forms[0]
+        if dtype.kind != "f" or 0 in shape:
+            return outputs
+        if not node.recorded or not (node.kind in RECORDED or node in self._behind_a_layer):
+            self.outputs[node] = alias(outputs[0], forms[0])
+        else:
+            self._attach(node, outputs, forms)
+        return outputs
+
+    def _note_position(self, node: Node, inputs: list[NDArray]) -> None:
+        """Note whether `node` comes after a layer, and keep its input if it is a first layer."""
         # Before the first layer, training takes no gradient, and some operators crash if asked.
         is_behind = any(map(self._is_behind_a_layer, node.sources))
         if node.weight or (is_behind and node.kind != "stop"):
             self._behind_a_layer.add(node)
         if node.weight and not is_behind and node.kind != "embedding":
             self.first_inputs[node] = inputs[node.product.data if node.product else 0]
-        if node.op == "Concat":
-            # MKLDNN kills the process if it has to split a blocked gradient at an odd channel.
-            return [_with_a_plain_gradient(outputs[0])]
-        if type(outputs[0]) not in _DENSE or not (
-            node.kind in RECORDED or _may_bend(node, outputs)
-        ):
-            return outputs
-        forms = [form_of(output) for output in (outputs if node.op == "RNN" else outputs[:1])]
-        if forms[0][1].kind != "f" or 0 in forms[0][0]:
-            return outputs
-        if not node.recorded or not (node.kind in RECORDED or node in self._behind_a_layer):
-            self.outputs[node] = alias(outputs[0], forms[0])
-            return outputs
-        self.outputs[node], self.variables[node] = outputs[0], []
+
+    def _attach(self, node: Node, outputs: list[NDArray], forms: list[Form]) -> None:
+        """Replace the first `outputs`, one for each of `forms`, by their probed versions."""
+        self.outputs[node] = outputs[0]
+        self.variables[node] = []
         for position, form in enumerate(forms):
             if math.prod(form[0]) < _LARGE:
                 outputs[position] = self._probed(node, outputs[position], form)
@@ -66,7 +78,6 @@ class Probes:
             tap = _Tap(partial(self._pass_on, node))
             outputs[position] = _with_a_plain_gradient(tap(outputs[position]))
             self.outputs[node] = outputs[0]  # the next layer keeps this copy anyway
-        return outputs
 
     def _pass_on(self, node: Node, gradient: np.ndarray) -> None:
         self.on_gradient(node, gradient)  # which is set only after the forward pass
@@ -93,12 +104,14 @@ def _with_a_plain_gradient(output: NDArray) -> NDArray:
     return output * 1
 
 
-def _may_bend(node: Node, outputs: list[NDArray]) -> bool:
-    """Whether some arithmetic ends an activation shows only when the pass is over."""
+def _may_be_activation(node: Node, outputs: list[NDArray]) -> bool:
+    """Whether `node` may be the last step of an activation, which shows only after the pass."""
     return node.kind in ARITHMETIC and any(s.shape == outputs[0].shape for s in node.sources)
 
 
 class _Tap(mx.autograd.Function):
+    """The identity, which shows its gradient to `see` during the backward pass."""
+
     def __init__(self, see: Callable[[np.ndarray], None]) -> None:
         super().__init__()
         self._see = see

@@ -44,12 +44,16 @@ def stacks(
     """`arrays` in stacks that fit the cache, each of one shape, dtype and kind."""
     groups = defaultdict(list)
     for key, array in arrays.items():
-        groups[array.shape, array.dtype, kinds and kinds[key]].append(key)
+        kind = kinds[key] if kinds else None
+        groups[array.shape, array.dtype, kind].append(key)
     for keys in groups.values():
         count = max(_CACHE_SIZED // arrays[keys[0]].size, 1)
-        for start in range(0, len(keys), count):
-            some = keys[start : start + count]
-            yield some, np.stack([arrays[k] for k in some]) if some[1:] else arrays[some[0]][None]
+        for offset in range(0, len(keys), count):
+            chunk = keys[offset : offset + count]
+            if len(chunk) == 1:
+                yield chunk, arrays[chunk[0]][None]  # a view, where a stack would copy
+            else:
+                yield chunk, np.stack([arrays[key] for key in chunk])
 
 
 def sample(stack: np.ndarray) -> np.ndarray:
@@ -59,7 +63,8 @@ def sample(stack: np.ndarray) -> np.ndarray:
 
 def histograms(rows: np.ndarray, bins: int, limits: tuple[float, float] | None) -> list[Histogram]:
     """For each row, equal bins over `limits`, or over its finite values."""
-    low, high = rows.min(axis=1).astype(float), rows.max(axis=1).astype(float)
+    low = rows.min(axis=1).astype(float)
+    high = rows.max(axis=1).astype(float)
     if not np.isfinite([low, high]).all():
         finite = [row[np.isfinite(row)] for row in rows]
         empty = Histogram(
@@ -69,9 +74,11 @@ def histograms(rows: np.ndarray, bins: int, limits: tuple[float, float] | None) 
     below = above = np.zeros(len(rows), int)
     if limits:
         low[:], high[:] = limits
-        below, above = (rows < low[:, None]).sum(axis=1), (rows > high[:, None]).sum(axis=1)
+        below = (rows < low[:, None]).sum(axis=1)
+        above = (rows > high[:, None]).sum(axis=1)
     margin = np.where(low == high, np.where(low, np.abs(low) / 100, 0.5), 0)
-    low, high = low - margin, high + margin
+    low = low - margin
+    high = high + margin
     scaled = np.subtract(rows, low[:, None], dtype=float)
     scaled *= (bins / (high - low))[:, None]
     if limits:
@@ -95,7 +102,9 @@ class Moments:
 
     def __init__(self, stack: np.ndarray, sample_axis: int = 0, unit_axis: int = -1) -> None:
         if stack.ndim < 3:
-            stack, sample_axis, unit_axis = stack.reshape(len(stack), -1, 1), 0, 1
+            stack = stack.reshape(len(stack), -1, 1)
+            sample_axis = 0
+            unit_axis = 1
         moved = np.moveaxis(stack, sample_axis + 1, 1)
         table = moved.reshape(*moved.shape[:2], -1)
         mean, variance = _column_moments(table)
@@ -109,8 +118,10 @@ class Moments:
             shaped = np.moveaxis(columns.reshape(shape), unit_axis % (stack.ndim - 1) + 1, 1)
             return shaped.reshape(*shaped.shape[:2], -1)
 
-        self.samples, self.size = table.shape[1], table[0].size
-        self._means, self._variances = by_unit(mean), by_unit(variance)
+        self.samples = table.shape[1]
+        self.size = table[0].size
+        self._means = by_unit(mean)
+        self._variances = by_unit(variance)
         self.mean = mean.mean(axis=1)
         self.signal = np.sqrt(variance.mean(axis=1))
         self.std = np.sqrt(variance.mean(axis=1) + mean.var(axis=1))
@@ -126,19 +137,20 @@ class Moments:
         return 1 - np.mean(self._means.any(axis=2) | self._variances.any(axis=2), axis=1)
 
     def fingerprints(self) -> np.ndarray:
-        """Two numbers for each unit, equal where units are, on the scale of the layer."""
+        """Each unit's mean and std over the RMS of its layer. Identical units get equal ones."""
         spread = np.sqrt(self._variances.mean(axis=2) + self._means.var(axis=2))
         scale = np.hypot(self.mean, self.std)
-        prints = np.stack([self._means.mean(axis=2), spread], axis=2)
-        return prints / np.where(scale, scale, 1)[:, None, None]
+        moments = np.stack([self._means.mean(axis=2), spread], axis=2)
+        return moments / np.where(scale, scale, 1)[:, None, None]
 
 
-def attention_of(chances: np.ndarray, axis: int) -> dict[str, float]:
-    """A softmax's mean entropy as a share of the largest possible, and its share of sure rows."""
-    entropy = -(chances * np.log(np.maximum(chances, 1e-30))).sum(axis=axis).mean(dtype=np.float64)
-    count = chances.shape[axis]
-    sure = float(np.mean(chances.max(axis=axis) > 0.99)) if count > 1 else 0.0
-    return {"entropy": float(entropy) / (math.log(count) or 1), "saturated": sure}
+def attention_of(probabilities: np.ndarray, axis: int) -> dict[str, float]:
+    """A softmax's mean entropy over the largest possible, and its share of near one-hot rows."""
+    logs = np.log(np.maximum(probabilities, 1e-30))
+    entropy = -(probabilities * logs).sum(axis=axis).mean(dtype=np.float64)
+    count = probabilities.shape[axis]
+    saturated = float(np.mean(probabilities.max(axis=axis) > 0.99)) if count > 1 else 0.0
+    return {"entropy": float(entropy) / (math.log(count) or 1), "saturated": saturated}
 
 
 def order_along(sequences: np.ndarray, axis: int) -> float:
@@ -182,7 +194,8 @@ def share_of_copies(fingerprints: np.ndarray) -> np.ndarray:
 
 def _column_moments(table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     layers, count, columns = table.shape
-    mean, variance = np.empty((layers, columns)), np.empty((layers, columns))
+    mean = np.empty((layers, columns))
+    variance = np.empty((layers, columns))
     width = max(_CACHE_SIZED // count, 64)
     dtype = np.promote_types(table.dtype, np.float32 if count <= 4096 else np.float64)
 
@@ -195,5 +208,5 @@ def _column_moments(table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         mean[:, span] = offset + table[:, 0, span]
         variance[:, span] = np.maximum(squares - offset * offset, 0)
 
-    in_parallel(summarize, -(-columns // width))
+    in_parallel(summarize, math.ceil(columns / width))
     return mean, variance

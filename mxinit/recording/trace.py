@@ -43,7 +43,7 @@ class LayerStats:
     is_hidden: bool = False  # a weighted layer comes after it
     is_rectifier: bool = False  # it is an activation whose units can die
     is_head: bool = False  # it is a weighted layer with no other after it
-    alias: str = ""  # its name by MXNet's counters, such as dense33
+    alias: str = ""  # the name that MXNet has generated for it, such as dense33
 
 
 @dataclass(frozen=True)
@@ -82,9 +82,9 @@ class Trace(Table):
     notes: tuple[str, ...] = ()  # why something was not measured
     loss: float | None = None  # the mean over the batch
     params: tuple[ParamStats, ...] = ()
-    paths: tuple[tuple[str, ...], ...] = ()  # for each output, the layers on the main way to it
+    paths: tuple[tuple[str, ...], ...] = ()  # for each output, the layers on the main path to it
     inputs: tuple[InputStats, ...] = ()
-    side_path: tuple[str, ...] = ()  # the longest way that joins those, such as an encoder's
+    side_path: tuple[str, ...] = ()  # the longest path that joins those, such as an encoder's
 
     def __getitem__(self, name: str | int) -> LayerStats:
         return self._by_name.get(name) or find(self.layers, "name", name)
@@ -108,8 +108,8 @@ class Trace(Table):
         for name, steps in self.folded().items():
             columns = [[getattr(layer, column) for layer in steps] for column in self._columns()]
             means = [None if None in values else float(np.mean(values)) for values in columns[3:]]
-            count = f" ({len(steps)} times)" * (len(steps) > 1)
-            rows.append([name + count, steps[0].kind, steps[0].shape, *means])
+            title = f"{name} ({len(steps)} times)" if len(steps) > 1 else name
+            rows.append([title, steps[0].kind, steps[0].shape, *means])
         return rows
 
     def folded(self) -> dict[str, list[LayerStats]]:
@@ -122,14 +122,16 @@ class Trace(Table):
         for layer in self.layers:
             stem = _STEP.sub("", layer.name)
             is_repeated = steps >= _LEAST_STEPS and len(groups[stem, layer.kind]) >= steps - 1
-            name = (
-                stem
-                if layer.kind in (re.split("[_.]", stem)[-1], *WEIGHTED)
-                else f"{stem} {layer.kind}"
-            )
-            found.setdefault(name if is_repeated else layer.name, []).append(layer)
+            name = _folded_name(stem, layer.kind) if is_repeated else layer.name
+            found.setdefault(name, []).append(layer)
         return found
 
     def _notes(self) -> Sequence[str]:
         loss = [] if self.loss is None else [f"Loss: {self.loss:.4g}"]
         return [*loss, *self.notes]
+
+
+def _folded_name(stem: str, kind: str) -> str:
+    """The row name for all the steps of a layer. It adds the kind where that is not evident."""
+    last_word = re.split("[_.]", stem)[-1]
+    return stem if kind in WEIGHTED or kind == last_word else f"{stem} {kind}"
