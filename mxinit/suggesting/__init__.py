@@ -1,1 +1,1 @@
-"""Better starts for a model: `suggest` and `calibrate`."""
+"""Better initializations for a model: `suggest` and `calibrate`."""

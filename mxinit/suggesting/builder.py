@@ -1,4 +1,4 @@
-"""A suggestion in the making, which the recipes fill in one after another."""
+"""The scheme under construction, which the recipes fill in one after another."""
 
 from __future__ import annotations
 
@@ -22,21 +22,28 @@ from .choices import Choice, rules_for, scaled
 from .context import InitContext
 from .keeping import keep_rules
 
-#: What a signal passes without losing its kind.
+#: The kinds of node that are skipped in the search for the next layer or activation.
 SEE_THROUGH = ("identity", "norm", "pool", "reshape")
+ZERO = Constant(0)
+
+
+def is_recurrent(param: Param) -> bool:
+    """Whether the parameter belongs to a recurrent layer or cell."""
+    return param.layer is not None and param.layer.kind == "rnn"
 
 
 class SchemeBuilder:
-    """`choices` has the initializer of each parameter that gets a rule."""
+    """Collects an initializer for each parameter in `choices`, and turns them into a Scheme."""
 
     def __init__(self, context: InitContext) -> None:
-        self.context, self.graph, self.params = context, context.graph, context.params
+        self.context = context
+        self.graph = context.graph
+        self.params = context.params
         self.choices: dict[str, Choice] = {}
-        self.extra_rules: list[Rule] = []  # that follow the choices
+        self.extra_rules: list[Rule] = []  # they come after the rules for the choices
         self.notes: dict[str, str] = {}  # by subject
-        self.unexplained: list[
-            str
-        ] = []  # the weights whose input has a scale that no recipe expects
+        #: The weights whose input has a scale that no recipe expects.
+        self.unexplained: list[str] = []
         self.own: list[str] = []  # the parameters that are left to their own initializer on purpose
         #: The RMS that a layer's output is meant to have, where that is not about 1.
         self.sizes: dict[str, float] = {}
@@ -46,10 +53,13 @@ class SchemeBuilder:
         self.fallbacks: dict[str, Choice] = {}
         #: The weights that start small, as their outputs are multiplied with each other.
         self.small: set[str] = set()
-        self.tables: list[str] = []  # that are added to the signal, as positions are
-        self.seed: int | None = None  # of every draw, once later layers are fitted to those
+        #: The tables that are added to the signal, such as position embeddings.
+        self.tables: list[str] = []
+        #: The seed of every random draw. It is fixed once layers are fitted to those draws.
+        self.seed: int | None = None
         self.is_regression = False  # the loss has its minimum at targets, and not at infinity
         self.stored = 0  # the number of fitted values
+        #: For each weight that is not recurrent, the nodes that use it.
         self.calls: dict[str, list[Node]] = defaultdict(list)
         for node in self.graph.flow:
             layer = self.params[node.weight].layer if node.weight else None
@@ -75,9 +85,11 @@ class SchemeBuilder:
         """Give a parameter these values, also in the replica."""
         replica = self.context.replica
         formula = Orthogonal() if self.params[name].role == "weight" else ZERO
-        init = Fitted.of(values, self.choices[name].init if name in self.choices else formula)
+        if name in self.choices:
+            formula = self.choices[name].init
+        init = Fitted.of(values, formula)
         self.choose(name, init, why)
-        self.stored += values.size // (1 + init.pairs)
+        self.stored += values.size // 2 if init.pairs else values.size
         replica.weights.update(replica.copies({name: to_mxnet(values)}))
 
     def scale(self, name: str, factor: float, why: str) -> None:
@@ -98,8 +110,8 @@ class SchemeBuilder:
 
     def unknown(self) -> list[Param]:
         """The weights that no recipe has understood."""
-        weights = (p for p in self.params.values() if p.role == "weight" and p.trainable)
-        recurrent = {name for name, p in self.params.items() if p.layer and p.layer.kind == "rnn"}
+        weights = [p for p in self.params.values() if p.role == "weight" and p.trainable]
+        recurrent = {name for name, p in self.params.items() if is_recurrent(p)}
         known = {*self.choices, *self.settled, *recurrent}
         return [param for param in weights if param.name not in known]
 
@@ -108,27 +120,29 @@ class SchemeBuilder:
         by_position = self.context.has_positions
         rules = keep_rules(self.params, self.context.kept, by_position)
         ordered = {name: self.choices[name] for name in self.params if name in self.choices}
-        rules += rules_for(self.params, ordered, by_position) + self.extra_rules
-        free = any(not param.layer and not param.own_init for param in self.unknown())
-        default: Any = Normal(0.02) if free else Kaiming()
+        rules += rules_for(self.params, ordered, by_position)
+        rules += self.extra_rules
+        has_free_weight = any(not param.layer and not param.own_init for param in self.unknown())
+        default: Any = Normal(0.02) if has_free_weight else Kaiming()
         if self.seed is not None:
-            left = (
-                p for p in self.params.values() if p.own_init and p.name not in self.context.kept
-            )
-            own = {p.name: as_initializer(p.own_init) for p in left if p.role != "constant"}
-            random = (name for name in own.keys() - ordered if getattr(own[name], "random", False))
-            rules += rules_for(
-                self.params, {name: Choice(own[name], "") for name in sorted(random)}, by_position
-            )
+            rules += rules_for(self.params, self._own_random_choices(), by_position)
             rules = [
                 Rule(self._seeded(rule.init), why=rule.why, **rule.selectors) for rule in rules
             ]
             default = self._seeded(default)
         return Scheme(rules, default).with_notes([*self.notes.values()])
 
+    def _own_random_choices(self) -> dict[str, Choice]:
+        """The layers' own random initializers that remain in use. Seeding them takes a rule."""
+        choices = {}
+        for param in self.params.values():
+            if not param.own_init or param.name in self.context.kept or param.role == "constant":
+                continue
+            init = as_initializer(param.own_init)
+            if param.name not in self.choices and getattr(init, "random", False):
+                choices[param.name] = Choice(init, "")
+        return {name: choices[name] for name in sorted(choices)}
+
     def _seeded(self, init: Any) -> Any:
         by = "position" if self.context.has_positions else "path"
         return Seeded(init, self.seed or 0, by) if getattr(init, "random", False) else init
-
-
-ZERO = Constant(0)

@@ -11,16 +11,20 @@ from mxnet.ndarray import NDArray
 
 from ..arrays import as_numpy, to_mxnet
 from ..errors import MxinitError
+from ..graph.graph import Graph
 from ..model import Model, open_model
 from ..model.origins import Origin
+from ..param import Param
 from ..replica import Replica, described, open_ready
 from ..replica.batch import Batch
 from ..schemes.report import Report
 from ..worker import in_worker
+from .builder import is_recurrent
 from .keeping import ALL_KEPT, keeps_everything, kept_parameters
-from .rescaling import LayerCall, rescale, unit_variance
+from .rescaling import LayerCall, Outcome, Rescaled, rescale, unit_variance
 
 _RECURRENT = "recurrent: left as it was"
+_SHARED = "shared: calibrated at its first use"
 
 
 @dataclass(frozen=True)
@@ -44,9 +48,8 @@ def calibrate(model: Any, *data: Any, keep: Sequence[str] | None = None) -> Repo
     _require_finite(open_model(model), data)
     target = open_ready(model, data)
     report, values = _calibrate(target, data, keep)
-    target.write(
-        values, drawn={n for n, origin in target.origins().items() if origin is Origin.DRAWN}
-    )
+    drawn = {name for name, origin in target.origins().items() if origin is Origin.DRAWN}
+    target.write(values, drawn=drawn)
     return report
 
 
@@ -63,51 +66,76 @@ def _calibrate(target: Model, data: Sequence[Any], keep: Any) -> tuple[Report, d
 
 
 def _rescale(replica: Replica, batch: Batch, keep: Any) -> tuple[Report, dict[str, NDArray]]:
-    graph, params = replica.run(batch).graph, described(replica, batch)
-    kept, held = kept_parameters(replica, batch, params, keep), replica.model.values()
-    statuses: dict[str, str] = {}
+    """Calibrate the replica. Returns the report, and the new values for the model."""
+    graph = replica.run(batch).graph
+    params = described(replica, batch)
+    kept = kept_parameters(replica, batch, params, keep)
+    held = replica.model.values()
+    skipped: dict[str, str] = {}  # the reason for each weight that is left alone
+    outcomes: dict[str, Outcome] = {}
 
-    def decide(reached: LayerCall) -> dict[str, float]:
-        name = reached.node.weight or ""
+    def decide(call: LayerCall) -> dict[str, float]:
+        name = call.node.weight or ""
         factors: dict[str, float] = {}
-        layer = params[name].layer
-        if layer and layer.kind == "rnn":
-            statuses[name] = _RECURRENT
+        if is_recurrent(params[name]):
+            skipped[name] = _RECURRENT
         elif name in kept or not params[name].trainable:
-            statuses[name] = kept.get(name, "frozen")
+            skipped[name] = kept.get(name, "frozen")
         else:
-            statuses[name], factors = unit_variance(reached, kept)
+            outcomes[name], factors = unit_variance(call, kept)
         return factors
 
-    rows, values = {}, {}
+    rows = {}
+    values = {}
     for name, layer in rescale(replica, batch, decide).items():
-        shared = layer.is_shared and statuses[name] == "calibrated"
-        rows[name] = CalibratedLayer(
-            params[name].path,
-            "shared: calibrated at its first use" if shared else statuses[name],
-            next(iter(layer.factors.values()), 1.0),
-            layer.std_before,
-            layer.std,
-            1.0 if layer.factors else None,
-        )
-        for param, factor in layer.factors.items():
-            array = (as_numpy(held[param]) * np.float64(factor).reshape(1)).astype(
-                held[param].dtype
-            )
-            if not np.isfinite(array).all():
-                raise MxinitError(
-                    f"calibrating would overflow {params[param].path}, a {array.dtype}"
-                )
-            values[param] = to_mxnet(array)
+        status = skipped[name] if name in skipped else _status(outcomes[name], layer)
+        rows[name] = _row(params[name], status, layer)
+        for scaled, factor in layer.factors.items():
+            values[scaled] = _multiplied(params[scaled], held[scaled], factor)
     if not rows:
         raise MxinitError("the model called no weighted layer on this data")
-    for name, unused in params.items():
-        if unused.role == "weight" and unused.layer and name not in rows:
-            status = _RECURRENT if unused.layer.kind == "rnn" else "not reached"
-            rows[name] = CalibratedLayer(unused.path, status)
-    # A fused layer is met by its first weight, and the others belong right after that.
-    first = {p.name: n.weight for n in graph.flow if n.op == "RNN" for p in n.params_at(1)}
-    place = {name: number for number, name in enumerate(rows)}
-    order = sorted(rows, key=lambda name: place.get(first.get(name) or name, place[name]))
+    for name, param in params.items():
+        if name not in rows and param.role == "weight" and param.layer:
+            rows[name] = _unvisited_row(param)
     notes = (ALL_KEPT,) if keeps_everything(params, kept) else ()
-    return Report(tuple(rows[name] for name in order), notes), values
+    return Report(_in_call_order(rows, graph), notes), values
+
+
+def _status(outcome: Outcome, layer: Rescaled) -> str:
+    if outcome is Outcome.CALIBRATED and layer.is_shared:
+        return _SHARED
+    return outcome.value
+
+
+def _row(weight: Param, status: str, layer: Rescaled) -> CalibratedLayer:
+    scale = next(iter(layer.factors.values()), 1.0)
+    intended_std = 1.0 if layer.factors else None
+    return CalibratedLayer(weight.path, status, scale, layer.std_before, layer.std, intended_std)
+
+
+def _unvisited_row(weight: Param) -> CalibratedLayer:
+    status = _RECURRENT if is_recurrent(weight) else "not reached"
+    return CalibratedLayer(weight.path, status)
+
+
+def _multiplied(param: Param, values: NDArray, factor: float) -> NDArray:
+    """`values` times `factor`, computed in float64. Raises if that overflows their dtype."""
+    product = as_numpy(values) * np.float64(factor).reshape(1)
+    array = product.astype(values.dtype)
+    if not np.isfinite(array).all():
+        raise MxinitError(f"calibrating would overflow {param.path}, a {array.dtype}")
+    return to_mxnet(array)
+
+
+def _in_call_order(rows: dict[str, CalibratedLayer], graph: Graph) -> tuple[CalibratedLayer, ...]:
+    """The rows, with all the weights of a fused recurrent layer right after its first one."""
+    first_weight = {}
+    for node in graph.flow:
+        if node.op == "RNN":
+            for param in node.params_at(1):
+                first_weight[param.name] = node.weight
+    position = {name: number for number, name in enumerate(rows)}
+    order = sorted(
+        rows, key=lambda name: position.get(first_weight.get(name) or name, position[name])
+    )
+    return tuple(rows[name] for name in order)

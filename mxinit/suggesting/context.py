@@ -1,4 +1,4 @@
-"""A replica with what `suggest` and `compare` need to know in order to start it afresh."""
+"""A replica, with what `suggest` and `compare` need to know in order to reinitialize it."""
 
 from __future__ import annotations
 
@@ -25,11 +25,16 @@ from .rescaling import LayerCall, Rescaled, input_sizes, rescale
 
 
 class InitContext:
-    """`replica` has to improvise. Its graph is captured here, once."""
+    """A replica with its batch, its graph, its parameters, and which of those are kept.
+
+    The replica has to be opened with `improvise=True`. Its graph is captured here, once.
+    """
 
     def __init__(self, replica: Replica, batch: Batch, loss: Loss | None, keep: Any) -> None:
         batch.require_finite()
-        self.replica, self.batch, self.loss = replica, batch, loss
+        self.replica = replica
+        self.batch = batch
+        self.loss = loss
         self.graph = replica.run(batch, own_loss=loss is None).graph
         self.params = described(replica, batch)
         self.is_own_loss = loss is None and returns_its_loss(self.graph)
@@ -60,9 +65,12 @@ class InitContext:
         if name in self.held:
             return standard_deviation(self.held[name])
         pending = self.replica.model.pending_initializer(name)
-        init = pending and is_draw(pending) and as_initializer(pending)
-        is_formula = isinstance(init, Initializer) and init.random and not isinstance(init, RuleSet)
-        return init.std(self.params[name]) if init and is_formula else None
+        if not pending or not is_draw(pending):
+            return None
+        init = as_initializer(pending)
+        if isinstance(init, Initializer) and init.random and not isinstance(init, RuleSet):
+            return init.std(self.params[name])
+        return None
 
     def rescale(self, decide: Callable[[LayerCall], dict[str, float]]) -> dict[str, Rescaled]:
         """Go through the layers in call order, and multiply weights by what `decide` gives."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -16,14 +17,23 @@ from .whitening import principal
 
 _MOST_VALUES = 1 << 25  # of all the inputs and outputs
 _MOST_DIRECTIONS = 1024
-# For classes, and for a regression: the ridge, as a share of the mean variance, and the share of
-# the best step that is taken. A head that is sure of itself would allow only a low learning rate.
-_RIDGE = {False: 0.1, True: 0.01}
-_SHARE = {False: 0.45, True: 0.1}
-_MOST_GROWTH = 4  # of the weight over the formula's. It multiplies all the other layers' gradients
+# A fitted weight's RMS over the formula's. It multiplies the gradients of all the other layers.
+_MOST_GROWTH = 4
 
 
-def fit_head(builder: SchemeBuilder, walk: LayerInputs, head: Node, key: bytes) -> None:
+@dataclass(frozen=True)
+class _Caution:
+    """How far a fit holds back. A confident head would allow only a low learning rate."""
+
+    ridge: float  # as a share of the input's mean variance
+    step_share: float  # the share of the best step that is taken
+
+
+_CLASSIFICATION = _Caution(ridge=0.1, step_share=0.45)
+_REGRESSION = _Caution(ridge=0.01, step_share=0.1)
+
+
+def fit_head(builder: SchemeBuilder, layer_inputs: LayerInputs, head: Node, key: bytes) -> None:
     """Take part of a Newton step from the constant output, as far as held-out samples allow.
 
     The drawn weight stays along the directions in which the input hardly varies. There it adds no
@@ -33,7 +43,7 @@ def fit_head(builder: SchemeBuilder, walk: LayerInputs, head: Node, key: bytes) 
     weight = builder.values(param.name)
     (block,) = param.blocks(weight)
     drawn = block.reshape(len(block), -1).T
-    batches, tables = _inputs(walk, head, *drawn.shape)
+    batches, tables = _inputs(layer_inputs, head, *drawn.shape)
     if len(tables) < 2:
         return
     cut = len(tables) - max(len(tables) // 4, 1)
@@ -42,41 +52,48 @@ def fit_head(builder: SchemeBuilder, walk: LayerInputs, head: Node, key: bytes) 
     bias = builder.values(head.bias) if head.bias else np.zeros(len(block))
     targets = loss.newton_targets(bias)
     rows = np.concatenate(tables[:cut])
-    mean = rows.mean(axis=0) * has_bias
+    mean = rows.mean(axis=0)
+    shift = targets.mean(axis=0)
+    if not has_bias:  # only a bias can centre the input, or shift the output
+        mean *= 0
+        shift *= 0
     rows -= mean
     if not (np.isfinite(targets).all() and 0 < rms(rows) < math.inf):
         return
 
+    caution = _REGRESSION if builder.is_regression else _CLASSIFICATION
     variances, directions = principal(rows, min(_MOST_DIRECTIONS, *rows.shape), key)
-    damped = (variances + _RIDGE[builder.is_regression] * rms(rows) ** 2)[:, None]
+    damped = (variances + caution.ridge * rms(rows) ** 2)[:, None]
     step = directions @ (directions.T @ (rows.T @ targets) / len(rows) / damped)
-    shift = targets.mean(axis=0) * has_bias
     lengths = [0, *2.0 ** np.arange(-4, 3)]
     length = min(lengths, key=lambda x: loss.held_out(x * step, bias + x * (shift - mean @ step)))
-    quiet = drawn - directions @ (directions.T @ drawn * variances[:, None] / damped)
-    fitted = _SHARE[builder.is_regression] * length * step
+    # What is left of the drawn weight without the input's leading directions.
+    residual = drawn - directions @ (directions.T @ drawn * variances[:, None] / damped)
+    fitted = caution.step_share * length * step
     fitted *= min(_MOST_GROWTH * rms(drawn) / (rms(fitted) or 1), 1)
-    level = bias + length * shift
-    least = loss.held_out(0 * step, level)
-    for share in (1, 1 / 2, 1 / 4, 0):  # of the drawn weight, as much as keeps below a constant
-        matrix = fitted + share * quiet
-        if loss.held_out(matrix, level - mean @ matrix) < least:
+    mean_output = bias + length * shift
+    baseline = loss.held_out(0 * step, mean_output)
+    # Keep as much of the drawn weight as still beats a constant output.
+    for share in (1, 1 / 2, 1 / 4, 0):
+        matrix = fitted + share * residual
+        if loss.held_out(matrix, mean_output - mean @ matrix) < baseline:
             break
     if not length:  # the input says nothing about the labels yet
-        matrix = quiet
+        matrix = residual
     block[...] = matrix.T.reshape(block.shape)
     why = "fitted to the labels: the regression of the loss's gradient on its input"
     builder.fit(param.name, weight, why)
     if head.bias and has_bias:
-        builder.fit(head.bias, level - mean @ matrix, why)
+        builder.fit(head.bias, mean_output - mean @ matrix, why)
 
 
 def _inputs(
-    walk: LayerInputs, head: Node, width: int, units: int
+    layer_inputs: LayerInputs, head: Node, width: int, units: int
 ) -> tuple[list[Batch], list[np.ndarray]]:
     """As many batches as there is room for, and for each the rows that the head reads."""
-    batches, tables = [], []
-    for batch, data in walk.inputs(head):
+    batches = []
+    tables = []
+    for batch, data in layer_inputs.inputs(head):
         batches.append(batch)
         tables.append(table_of(head, data, width))
         if len(tables) * len(tables[0]) * (width + units) > _MOST_VALUES:
@@ -103,9 +120,12 @@ class _HeadLoss:
         self._shape = np.moveaxis(self._probe.now[head], self._axis, -1).shape
 
     def held_out(self, matrix: np.ndarray, bias: np.ndarray) -> float:
-        """The mean loss with this weight and bias."""
-        outputs = ((batch, self._as_output(rows @ matrix + bias)) for batch, rows in self._held_out)
-        return float(np.mean([self._probe.loss_on(*pair) for pair in outputs]))
+        """The mean loss on the held-out batches, with this weight and bias."""
+        losses = []
+        for batch, rows in self._held_out:
+            output = self._as_output(rows @ matrix + bias)
+            losses.append(self._probe.loss_on(batch, output))
+        return float(np.mean(losses))
 
     def newton_targets(self, bias: np.ndarray) -> np.ndarray:
         """For each row, the change to the constant output `bias` that its loss asks for."""
@@ -121,8 +141,12 @@ class _HeadLoss:
         return -gradient / np.maximum(curvature, curvature.mean() / 10)
 
     def _gradient(self, rows: np.ndarray, batches: list[Batch]) -> np.ndarray:
-        found = (self._probe.gradient(self._as_output(rows), x)[1][self._head] for x in batches)
-        return np.concatenate([np.moveaxis(x, self._axis, -1).reshape(rows.shape) for x in found])
+        """The gradient at the output `rows` under the labels of each batch, one below another."""
+        tables = []
+        for batch in batches:
+            _, gradients = self._probe.gradient(self._as_output(rows), batch)
+            tables.append(np.moveaxis(gradients[self._head], self._axis, -1).reshape(rows.shape))
+        return np.concatenate(tables)
 
     def _as_output(self, rows: np.ndarray) -> dict[Node, np.ndarray]:
         return {self._head: np.moveaxis(rows.reshape(self._shape), -1, self._axis)}

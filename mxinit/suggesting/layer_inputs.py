@@ -17,13 +17,15 @@ from ..worker import check_cancelled
 
 
 class LayerInputs:
-    """A batch goes on only when it is asked for, and holds only what later nodes read.
+    """Gives the input of one layer after another, in call order, for each of many batches.
 
-    So the large maps of early layers, of which a few batches have enough, never add up.
+    A batch is evaluated further only when it is asked for, and holds only what later nodes read.
+    So the large maps of early layers, for which a few batches are enough, never add up.
     """
 
     def __init__(self, replica: Replica, batches: list[Batch]) -> None:
-        self._replica, self.batches = replica, batches
+        self._replica = replica
+        self.batches = batches
         self._held: list[dict[Node, Any]] = [{} for _ in batches]
         self._places = {node: place for place, node in enumerate(replica.graph.nodes)}
         self._last_read = {
@@ -35,8 +37,13 @@ class LayerInputs:
 
     def inputs(self, layer: Node) -> Iterator[tuple[Batch, NDArray]]:
         """Each batch with the data that `layer` reads, under the present weights."""
-        here, position = self._places[layer], layer.product.data if layer.product else 0
-        live = [key for key, end in self._last_read.items() if self._places[key[0]] < here <= end]
+        here = self._places[layer]
+        position = layer.product.data if layer.product else 0
+        live = [
+            (node, port)
+            for (node, port), last_read in self._last_read.items()
+            if self._places[node] < here <= last_read
+        ]
         for batch, held in zip(self.batches, self._held):
             check_cancelled()
             with self._replica.ctx, mx.autograd.train_mode():
@@ -52,26 +59,27 @@ def table_of(layer: Node, data: NDArray, width: int, most: int = 0) -> np.ndarra
     values = as_numpy(data)
     if layer.kind == "conv":
         values = _patches(values, layer)
+    elif layer.kind == "deconv":
+        values = np.moveaxis(values, 1, -1).reshape(-1, width)
     else:
-        values = (np.moveaxis(values, 1, -1) if layer.kind == "deconv" else values).reshape(
-            -1, width
-        )
-    count, places = values.size // width, values.shape[: values.ndim // 2]
+        values = values.reshape(-1, width)
+    count = values.size // width
     if 0 < most < count:
-        values = values[
-            np.unravel_index(np.random.default_rng(0).choice(count, most, False), places)
-        ]
+        chosen = np.random.default_rng(0).choice(count, most, replace=False)
+        row_axes = values.shape[: values.ndim // 2]
+        values = values[np.unravel_index(chosen, row_axes)]
     return values.reshape(-1, width).astype(np.float32)
 
 
 def _patches(maps: np.ndarray, conv: Node) -> np.ndarray:
     """A view as (sample, *position, channel, *kernel). MXNet's im2col fails outside 2-D."""
     kernel = np.array(conv.sizes("kernel"))
-    stride, dilate = (np.array(conv.sizes(key) or 1) for key in ("stride", "dilate"))
-    maps = np.pad(maps, [(0, 0), (0, 0), *((n, n) for n in conv.sizes("pad") or 0 * kernel)])
+    stride = np.array(conv.sizes("stride") or 1)
+    dilate = np.array(conv.sizes("dilate") or 1)
+    padding = [(n, n) for n in conv.sizes("pad") or np.zeros_like(kernel)]
+    maps = np.pad(maps, [(0, 0), (0, 0), *padding])
     positions = (maps.shape[2:] - (kernel - 1) * dilate - 1) // stride + 1
     sample, channel, *along = maps.strides
     shape = (len(maps), *positions, maps.shape[1], *kernel)
-    return np.lib.stride_tricks.as_strided(
-        maps, shape, (sample, *along * stride, channel, *along * dilate)
-    )
+    strides = (sample, *(along * stride), channel, *(along * dilate))
+    return np.lib.stride_tricks.as_strided(maps, shape, strides)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from enum import Enum
 
 import mxnet as mx
 import numpy as np
@@ -37,6 +38,16 @@ class Rescaled:
     is_shared: bool = False
 
 
+class Outcome(Enum):
+    """What `unit_variance` found for a layer. The value is its status in a report."""
+
+    CALIBRATED = "calibrated"
+    CALIBRATED_WITH_BIAS = "calibrated, with its bias"
+    NOT_FINITE = "not finite"
+    NORMALIZED = "normalized: its output ignores the scale of its weight"
+    DEAD = "dead: its output ignores its weight or its input"
+
+
 def rescale(
     replica: Replica,
     batch: Batch,
@@ -47,7 +58,8 @@ def rescale(
     done: dict[str, Rescaled] = {}
 
     def visit(node: Node, inputs: list[NDArray], run: Operator) -> list[NDArray]:
-        outputs, name = run(inputs), node.weight
+        outputs = run(inputs)
+        name = node.weight
         if name in done:
             done[name].is_shared = True
         elif name:
@@ -82,7 +94,7 @@ def input_sizes(replica: Replica, batch: Batch, own_loss: bool) -> dict[Node, fl
 
 
 def _with_present_weights(node: Node, inputs: list[NDArray], replica: Replica) -> list[NDArray]:
-    """An input may have been computed from a weight, by a cast or a mask."""
+    """The inputs, with those that come from a weight, say by a cast or a mask, computed anew."""
     return [
         array if source.carries_data else evaluate([(source, port)], {}, replica.weights)[0]
         for array, source, port in zip(inputs, node.inputs, node.ports)
@@ -99,26 +111,31 @@ def scale_of(node: Node) -> str | None:
     return node.product.scale if node.product else node.weight
 
 
-def unit_variance(reached: LayerCall, kept: Collection[str]) -> tuple[str, dict[str, float]]:
-    """The factor s such that s * product + bias has variance 1, or why there is none.
+def unit_variance(call: LayerCall, kept: Collection[str]) -> tuple[Outcome, dict[str, float]]:
+    """Find the factor s for which s * product + bias has variance 1.
 
-    This is LSUV (Mishkin and Matas 2016), solved and not iterated.
+    Returns the outcome, and the factor for each parameter that is to be scaled. This is LSUV
+    (Mishkin and Matas 2016), solved in closed form and not iterated.
     """
-    node, output, product = reached.node, reached.output, reached.output
-    weight, biases = scale_of(node) or "", [node.bias] if node.bias else []
+    node = call.node
+    output = call.output
+    weight = scale_of(node)
     if not np.isfinite(output).all():
-        return "not finite", {}
+        return Outcome.NOT_FINITE, {}
     if not weight:
-        return "normalized: its output ignores the scale of its weight", {}
-    if biases and as_numpy(reached.inputs[-1]).any():
-        unbiased = reached.run([*reached.inputs[:-1], classic(reached.inputs[-1]).zeros_like()])
+        return Outcome.NORMALIZED, {}
+    product = output
+    if node.bias and as_numpy(call.inputs[-1]).any():
+        unbiased = call.run([*call.inputs[:-1], classic(call.inputs[-1]).zeros_like()])
         product = as_numpy(unbiased[0]).astype(np.float64)
     bias = output - product
     if not product.var():
-        return "dead: its output ignores its weight or its input", {}
+        return Outcome.DEAD, {}
     if bias.var() >= 0.9:
-        scaled = [weight, *(name for name in biases if name not in kept)]
-        return "calibrated, with its bias", dict.fromkeys(scaled, float(1 / output.std()))
+        scaled = [weight]
+        if node.bias and node.bias not in kept:
+            scaled.append(node.bias)
+        return Outcome.CALIBRATED_WITH_BIAS, dict.fromkeys(scaled, float(1 / output.std()))
     covariance = np.mean((product - product.mean()) * bias)
     root = math.sqrt(covariance**2 + product.var() * (1 - bias.var()))
-    return "calibrated", {weight: float((root - covariance) / product.var())}
+    return Outcome.CALIBRATED, {weight: float((root - covariance) / product.var())}

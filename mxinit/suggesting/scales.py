@@ -32,33 +32,38 @@ _TOLERATED_DRIFT = 4  # in a layer's RMS, before it gets a gain of its own
 _MOST_CORRECTION = 100  # a signal that is further off than this was lost, not scaled
 _MOST_UNEXPLAINED = 3  # more such gains would only paper over an activation that was missed
 _FAR_PRIOR = 4  # an author's bias is replaced if it adds this many times the least loss
-#: The output starts with this share of the targets' spread, or with this spread for classes.
+#: The initial spread of the output: a share of the targets' spread, or an RMS for logits.
 OUTPUT_SHARE = 0.5
 
 
-def restart(builder: SchemeBuilder) -> None:
-    """Give the replica the builder's weights."""
+def reinitialize(builder: SchemeBuilder) -> None:
+    """Initialize the replica with the builder's scheme so far."""
     builder.context.replica.restart(builder.context.values(builder.scheme(), 0))
 
 
 def wake_zeros(builder: SchemeBuilder) -> None:
-    """A parameter that starts at zero has to get a gradient, which a ReLU after it would block."""
-    context, fallbacks, builder.fallbacks = builder.context, builder.fallbacks, {}
-    if fallbacks:
-        restart(builder)
-        if backward(*project(context.replica.run(context.batch, own_loss=False).result)):
-            for name, fallback in fallbacks.items():
-                slope = gradient_of(context.replica.weights[name])
-                if slope is None or not as_numpy(slope).any():
-                    builder.choices[name] = fallback
+    """Give each parameter at zero its fallback if it gets no gradient, as before a ReLU."""
+    context = builder.context
+    fallbacks = builder.fallbacks
+    builder.fallbacks = {}
+    if not fallbacks:
+        return
+    reinitialize(builder)
+    result = context.replica.run(context.batch, own_loss=False).result
+    if not backward(*project(result)):
+        return
+    for name, fallback in fallbacks.items():
+        gradient = gradient_of(context.replica.weights[name])
+        if gradient is None or not as_numpy(gradient).any():
+            builder.choices[name] = fallback
 
 
 def standardize_features(builder: SchemeBuilder) -> None:
     """Centre and scale a first dense layer's input, if its features have units of their own."""
 
-    def decide(reached: LayerCall) -> dict[str, float]:
-        if _is_first_dense_layer(builder, reached.node):
-            _standardize(builder, reached)
+    def decide(call: LayerCall) -> dict[str, float]:
+        if _is_first_dense_layer(builder, call.node):
+            _standardize(builder, call)
         return {}
 
     if any(_is_first_dense_layer(builder, node) for node in builder.graph.flow):
@@ -72,10 +77,10 @@ def _is_first_dense_layer(builder: SchemeBuilder, node: Node) -> bool:
     return is_ours and is_first and node.kind == "dense" and len(builder.calls[name]) == 1
 
 
-def _standardize(builder: SchemeBuilder, reached: LayerCall) -> None:
-    node = reached.node
+def _standardize(builder: SchemeBuilder, call: LayerCall) -> None:
+    node = call.node
     weight = builder.param(node)
-    features = Features(reached.inputs[0], weight.block_shape()[2])
+    features = Features(call.inputs[0], weight.block_shape()[2])
     if features.are_alike and not features.are_off_centre:
         return
     bias = None if node.bias in builder.settled else node.bias
@@ -88,42 +93,44 @@ def _standardize(builder: SchemeBuilder, reached: LayerCall) -> None:
 
 def scale_to_data(builder: SchemeBuilder) -> None:
     """Scale each first layer to the data, and any other whose output is far from what was meant."""
-    restart(builder)
+    reinitialize(builder)
     sizes_by_weight = defaultdict(list)
     uses = Counter(node.weight for node in builder.graph.flow if node.weight)
     if max(uses.values(), default=0) > 1:
         for node, size in builder.context.input_sizes().items():
             sizes_by_weight[node.weight].append(size)
 
-    def decide(reached: LayerCall) -> dict[str, float]:
-        reached = _as_all_uses(reached, sizes_by_weight[reached.node.weight])
-        node = reached.node
+    def decide(call: LayerCall) -> dict[str, float]:
+        call = _as_all_uses(call, sizes_by_weight[call.node.weight])
+        node = call.node
         name = scale_of(node) or ""
         is_first = node not in builder.graph.behind_a_layer
         if node.is_recurrent and is_first and not node.reads_state:
-            return _first_recurrent(builder, reached)
+            return _first_recurrent(builder, call)
         if name not in builder.choices or name in builder.settled or node.kind == "embedding":
             return {}
         if is_first:
-            return _first_layer(builder, reached, name)
-        return {} if name in builder.small else _later_layer(builder, reached, name)
+            return _first_layer(builder, call, name)
+        return {} if name in builder.small else _later_layer(builder, call, name)
 
     builder.context.rescale(decide)
 
 
-def _as_all_uses(reached: LayerCall, sizes: list[float]) -> LayerCall:
+def _as_all_uses(call: LayerCall, sizes: list[float]) -> LayerCall:
     """The first use of a shared weight, as if it read as much as its uses do on average."""
     if len(sizes) < 2:
-        return reached
+        return call
     size = math.sqrt(np.mean(np.square(sizes)))
     if not sizes[0]:
-        return replace(reached, size=size, output=np.array(math.inf))
+        return replace(call, size=size, output=np.array(math.inf))
     factor = size / sizes[0]
-    return replace(reached, size=reached.size * factor, output=reached.output * factor)
+    return replace(call, size=call.size * factor, output=call.output * factor)
 
 
-def _first_recurrent(builder: SchemeBuilder, reached: LayerCall) -> dict[str, float]:
-    name, size = reached.node.weight or "", reached.size
+def _first_recurrent(builder: SchemeBuilder, call: LayerCall) -> dict[str, float]:
+    """Scale the input weights of a recurrent layer that reads the data to the RMS of that."""
+    name = call.node.weight or ""
+    size = call.size
     layer = builder.params[name].layer
     if not size or abs(math.log(size)) < math.log(1.1) or name in builder.settled or not layer:
         return {}
@@ -136,60 +143,67 @@ def _first_recurrent(builder: SchemeBuilder, reached: LayerCall) -> dict[str, fl
     return {name: 1 / size}
 
 
-def _first_layer(builder: SchemeBuilder, reached: LayerCall, name: str) -> dict[str, float]:
-    node, size = reached.node, reached.size
+def _first_layer(builder: SchemeBuilder, call: LayerCall, name: str) -> dict[str, float]:
+    """Scale the weight of a layer that reads the data to the RMS of that."""
+    node = call.node
+    size = call.size
     if isinstance(builder.choices[name].init, Standardized) or not size:
         return {}
-    factor = _unit_response(builder, reached, name) / (
-        1 if builder.graph.feeds_norm(node) else size
-    )
+    factor = _unit_response(builder, call, name)
+    if not builder.graph.feeds_norm(node):
+        factor /= size
     if abs(math.log(factor)) < math.log(1.1):
         return {}
     builder.scale(name, factor, f"scaled to the data, whose RMS is {size:.3g}")
     return {name: factor}
 
 
-def _unit_response(builder: SchemeBuilder, reached: LayerCall, name: str) -> float:
+def _unit_response(builder: SchemeBuilder, call: LayerCall, name: str) -> float:
     """The factor that undoes whatever a product does to its weight, such as scaling it."""
-    product = reached.node.product
+    product = call.node.product
     if not product or product.is_plain:
         return 1
     arguments = arguments_of(builder.choices[name].init)
     meant = gain_value(arguments.get("gain", arguments.get("value", 1)))
-    operand = as_numpy(reached.inputs[product.operand])
+    operand = as_numpy(call.inputs[product.operand])
     found = root_mean_square(operand[operand != 0]) * math.sqrt(product.fans[0])
-    return meant / found if 0 < found < math.inf and not 0.8 < meant / found < 1.25 else 1
+    if not 0 < found < math.inf:
+        return 1
+    factor = meant / found
+    return 1 if 0.8 < factor < 1.25 else factor
 
 
-def _later_layer(builder: SchemeBuilder, reached: LayerCall, name: str) -> dict[str, float]:
-    factor = _unit_response(builder, reached, name)
+def _later_layer(builder: SchemeBuilder, call: LayerCall, name: str) -> dict[str, float]:
+    """Scale the weight of a layer behind others, if its output is far from the intended RMS."""
+    node = call.node
+    factor = _unit_response(builder, call, name)
     if factor != 1:
-        builder.scale(name, rounded(factor, 1), "rescaled for what the layer does to its weight")
         factor = rounded(factor, 1)
-    drift = root_mean_square(reached.output) * factor / builder.sizes.get(name, 1)
-    if (
-        not drift < math.inf
-        or builder.graph.feeds_norm(reached.node)
-        or _is_quiet(builder, reached.node)
-    ):
-        return {name: factor} if factor != 1 else {}
-    path, before = builder.params[name].path, reached.node.sources[0].behind(*SEE_THROUGH)
-    is_off = not 1 / _TOLERATED_DRIFT < drift < _TOLERATED_DRIFT
-    builder.unexplained += [path] * (is_off and before.kind in ("other", "custom"))
-    if not drift > 1 / _MOST_CORRECTION:
-        builder.notes.setdefault(
-            "signal", f"The signal is lost before {path}, and no gain would restore it."
-        )
-    elif is_off and len(builder.unexplained) > _MOST_UNEXPLAINED:
-        builder.notes.setdefault(
-            "signal",
-            f"What comes before {path} is not understood, and keeps changing the scale.",
-        )
-    elif is_off:
-        correction = 2.0 ** -round(math.log2(drift))
-        builder.scale(name, correction, "corrected for the scale of its input on this batch")
-        factor *= correction
+        builder.scale(name, factor, "rescaled for what the layer does to its weight")
+    drift = root_mean_square(call.output) * factor / builder.sizes.get(name, 1)
+    if drift < math.inf and not builder.graph.feeds_norm(node) and not _is_quiet(builder, node):
+        factor *= _correct_drift(builder, node, name, drift)
     return {name: factor} if factor != 1 else {}
+
+
+def _correct_drift(builder: SchemeBuilder, node: Node, name: str, drift: float) -> float:
+    """Undo a large `drift` of a layer's RMS, or note why not. Returns the factor applied."""
+    if 1 / _TOLERATED_DRIFT < drift < _TOLERATED_DRIFT:
+        return 1
+    path = builder.params[name].path
+    if node.sources[0].behind(*SEE_THROUGH).kind in ("other", "custom"):
+        builder.unexplained.append(path)
+    if drift <= 1 / _MOST_CORRECTION:
+        note = f"The signal is lost before {path}, and no gain would restore it."
+        builder.notes.setdefault("signal", note)
+        return 1
+    if len(builder.unexplained) > _MOST_UNEXPLAINED:
+        note = f"What comes before {path} is not understood, and keeps changing the scale."
+        builder.notes.setdefault("signal", note)
+        return 1
+    correction = 2.0 ** -round(math.log2(drift))
+    builder.scale(name, correction, "corrected for the scale of its input on this batch")
+    return correction
 
 
 def _is_quiet(builder: SchemeBuilder, node: Node) -> bool:
@@ -198,14 +212,15 @@ def _is_quiet(builder: SchemeBuilder, node: Node) -> bool:
     while len(source.sources) == 1 and not source.weight and source.kind != "norm":
         source = source.sources[0]
     names = {param.name for param in source.params_at(1)}
-    return any(name in builder.settled and name not in builder.context.kept for name in names) and (
-        source not in {n for path in builder.graph.main_paths for n in path}
-    )
+    if not any(name in builder.settled and name not in builder.context.kept for name in names):
+        return False
+    return not any(source in path for path in builder.graph.main_paths)
 
 
 def last_layers(builder: SchemeBuilder) -> list[Node]:
     """The layers whose outputs the loss reads, if there is a loss."""
-    context, graph = builder.context, builder.graph
+    context = builder.context
+    graph = builder.graph
     if not (context.loss or has_loss_layers(context.replica) or context.is_own_loss):
         return []
     branches = {branch.behind("identity", "scale") for branch in graph.branches.values()}
@@ -214,44 +229,79 @@ def last_layers(builder: SchemeBuilder) -> list[Node]:
 
 
 def scale_to_task(builder: SchemeBuilder) -> None:
-    """Start the output at the best constant, with a spread that suits the targets."""
-    context, heads = builder.context, last_layers(builder)
+    """Centre the output on the best constant, with a spread that suits the targets."""
+    context = builder.context
+    heads = last_layers(builder)
     if not heads:
         return
-    restart(builder)
-    tail = LossProbe(context.replica, context.batch, context.loss, heads)
-    if not tail.now:  # under the builder, the model takes another way
+    reinitialize(builder)
+    probe = LossProbe(context.replica, context.batch, context.loss, heads)
+    if not probe.now:  # with the new weights, the model calls other layers
         return
-    constants, least = tail.best_constant()
-    if not math.isfinite(least):
+    constants, baseline = probe.best_constant()
+    if not math.isfinite(baseline):
         raise MxinitError("the loss is NaN or infinite for a constant output: check the labels")
-    for node in {node.weight: node for node in tail.now}.values():
-        step, lowest = tail.free_descent(tail.spread_out(constants), [node])
-        step = step if lowest < least - abs(least) / 10 else None
-        spread = (root_mean_square(step[node]) if step else 1) or 1
-        builder.is_regression |= bool(step)
-        prior = np.zeros(1)
-        if node.bias and node.bias in builder.settled:
-            prior = as_numpy(context.replica.weights[node.bias]).mean(keepdims=True)
-            own = tail.loss(tail.spread_out({**constants, node.weight or "": prior}))
-            if own > least + _FAR_PRIOR * abs(least) and node.bias not in context.kept:
-                builder.settled.discard(node.bias)  # the author's bias is the fault
-                builder.choose(node.bias, ZERO, "its own initializer is far from the labels")
-        now, level = tail.now[node] - prior, tail.spread_out(constants)
-        factor = spread / (root_mean_square(now) or spread)
-        # Behind an exponential, say, that spread would cost far more than a squared loss makes it.
-        most = least + max(OUTPUT_SHARE * (least - max(lowest, least - max(abs(least), 1))), 0)
-        for _ in range(6 if most > least else 0):
-            if tail.loss({**level, node: level[node] + OUTPUT_SHARE * factor * now}) > most:
+    one_call_each = {node.weight: node for node in probe.now}
+    for head in one_call_each.values():
+        _scale_head_to_task(builder, probe, head, constants, baseline)
+
+
+def _scale_head_to_task(
+    builder: SchemeBuilder,
+    probe: LossProbe,
+    head: Node,
+    constants: dict[str, np.ndarray],
+    baseline: float,
+) -> None:
+    """Set the weight and bias of one last layer. `baseline` is the loss of the `constants`."""
+    constant_outputs = probe.spread_out(constants)
+    step, lowest = probe.free_descent(constant_outputs, [head])
+    has_targets = False
+    spread = 1.0
+    if step and lowest < baseline - abs(baseline) / 10:
+        has_targets = True
+        builder.is_regression = True
+        spread = root_mean_square(step[head]) or 1
+    prior = _check_prior(builder, probe, head, constants, baseline)
+    deviation = probe.now[head] - prior
+    factor = spread / (root_mean_square(deviation) or spread)
+    # Behind an exponential, say, that spread would cost far more than a squared loss makes it.
+    floor = max(lowest, baseline - max(abs(baseline), 1))
+    most_loss = baseline + max(OUTPUT_SHARE * (baseline - floor), 0)
+    if most_loss > baseline:
+        for _ in range(6):
+            output = constant_outputs[head] + OUTPUT_SHARE * factor * deviation
+            if probe.loss({**constant_outputs, head: output}) > most_loss:
                 factor /= 2
-        _scale_head(builder, node, factor, bool(step))
-        _set_bias(builder, node, constants[node.weight or ""], spread)
+    _scale_head(builder, head, factor, has_targets)
+    _set_bias(builder, head, constants[head.weight or ""], spread)
+
+
+def _check_prior(
+    builder: SchemeBuilder,
+    probe: LossProbe,
+    head: Node,
+    constants: dict[str, np.ndarray],
+    baseline: float,
+) -> np.ndarray:
+    """Reset a settled bias that is far from the labels. Returns its mean until now, or else 0."""
+    bias = head.bias
+    if not bias or bias not in builder.settled:
+        return np.zeros(1)
+    prior = as_numpy(builder.context.replica.weights[bias]).mean(keepdims=True)
+    loss = probe.loss(probe.spread_out({**constants, head.weight or "": prior}))
+    if loss > baseline + _FAR_PRIOR * abs(baseline) and bias not in builder.context.kept:
+        builder.settled.discard(bias)
+        builder.choose(bias, ZERO, "its own initializer is far from the labels")
+    return prior
 
 
 def _scale_head(builder: SchemeBuilder, node: Node, factor: float, has_targets: bool) -> None:
-    name, is_tied = scale_of(node), len({n.kind for n in builder.calls[node.weight or ""]}) > 1
+    name = scale_of(node)
+    is_tied = len({n.kind for n in builder.calls[node.weight or ""]}) > 1
     if name and name not in builder.settled and not is_tied:
-        factor = min(factor, 1 / OUTPUT_SHARE) if name in builder.small else factor
+        if name in builder.small:
+            factor = min(factor, 1 / OUTPUT_SHARE)
         why = "scaled to the targets" if has_targets else "the output starts close to its bias"
         builder.scale(name, OUTPUT_SHARE * factor, why)
 
@@ -261,7 +311,8 @@ def _set_bias(builder: SchemeBuilder, node: Node, constant: np.ndarray, spread: 
     if not bias or bias in builder.settled or np.abs(constant).max() < spread / 50:
         return
     values = np.round(constant, 2 - math.floor(math.log10(spread)))
-    why, earlier = "the constant output with the least loss", builder.choices.get(bias)
+    why = "the constant output with the least loss"
+    earlier = builder.choices.get(bias)
     if earlier and isinstance(earlier.init, Standardized):  # a linear model
         builder.choose(bias, Standardized(Constant(values.squeeze()), earlier.init.mean), why)
     elif len(values) in (1, math.prod(builder.params[bias].sizes)):

@@ -8,6 +8,7 @@ from typing import Any
 from ..errors import integer
 from ..model import Model, open_model
 from ..model.origins import is_draw
+from ..param import Param
 from ..replica import Replica, open_ready
 from ..replica.batch import Batch
 from ..schemes.scheme import Scheme
@@ -23,7 +24,8 @@ from .fitting import MOST_SAMPLES, fit_to_batches
 from .keeping import ALL_KEPT, keeps_everything
 from .own_scales import keep_healthy_scales
 
-_LEAST_ALIKE = 0.9  # the share of the batches that a fit needs to be of one shape
+_LEAST_ALIKE = 0.9  # a fit needs this share of the batches to have the same shape
+_MOST_LISTED = 8  # parameters in one note
 _STEPS = (
     recipes.own_initializers,
     recipes.gains,
@@ -31,7 +33,7 @@ _STEPS = (
     recipes.embeddings,
     recipes.multiplied_outputs,
     recipes.recurrent_layers,
-    scales.wake_zeros,  # the author's, before ours could block them
+    scales.wake_zeros,  # for the author's zeros, before ours could block their gradients
     recipes.residual_branches,
     scales.standardize_features,
     scales.wake_zeros,
@@ -59,15 +61,21 @@ def suggest(
     globs in `keep` take the place of the last two.
     """
     one_or_many(data, label, batches)
-    target, items = open_model(model), [(data, label)]
+    target = open_model(model)
+    items = [(data, label)]
     if batches is not None:
         items = read_items(target, batches, loss is not None, 0, MOST_SAMPLES)
-    pending = filter(
-        None, map(target.pending_initializer, target.declared() if target.is_deferred() else ())
-    )
-    if not all(map(is_draw, pending)):  # values that wait for their shapes count as loaded too
+    if _has_deferred_values(target):  # they count as loaded too
         target = open_ready(model, items[0][0])
     return suggest_for(target, items, loss, keep, integer("seed", seed, least=0))
+
+
+def _has_deferred_values(model: Model) -> bool:
+    """Whether a parameter waits for its shape to get given values, and not a random draw."""
+    if not model.is_deferred():
+        return False
+    pending = map(model.pending_initializer, model.declared())
+    return any(init and not is_draw(init) for init in pending)
 
 
 @in_worker
@@ -79,7 +87,10 @@ def suggest_for(
     seed: int,
     lead: Item | None = None,
 ) -> Scheme:
-    """`suggest`, for batches that have been read. The model runs on `lead`, or on the usual shape."""
+    """`suggest`, for batches that have been read. This empties `items`.
+
+    The graph is captured on `lead`, or else on the first batch of the commonest shape.
+    """
     with Replica(model, improvise=True) as replica:
         batches = [replica.batch(*items.pop(0)) for _ in range(len(items))]
         first = replica.batch(*lead) if lead else batches[of_one_shape(batches)[0]]
@@ -91,23 +102,34 @@ def suggestion(context: InitContext, batches: Sequence[Batch] = (), seed: int = 
     builder = SchemeBuilder(context)
     for step in _STEPS:
         step(builder)
-    usable = [batch for batch in batches if batch.form == context.batch.form]
-    if len(usable) < _LEAST_ALIKE * sum(batch.size == context.batch.size for batch in batches):
-        usable = []  # a fit to one bucket can be far off on the others
-    usable = usable[: max(MOST_SAMPLES // context.batch.size, 2)]
+    usable = _batches_to_fit(batches, context.batch)
     for batch in usable:
         batch.require_finite()
     if len(usable) > 1:
         fit_to_batches(builder, usable, seed)
     own = [builder.params[name] for name in builder.own if name not in builder.choices]
-    remarks = {
-        "These keep their own initializer, which looks deliberate": own,
-        "Not understood, so left to their own initializer or the default": builder.unknown(),
-    }
-    for remark, params in remarks.items():
-        if params:
-            more = f" and {len(params) - 8} more" * (len(params) > 8)
-            builder.notes[remark] = f"{remark}: {', '.join(p.path for p in params[:8])}{more}"
+    if own:
+        remark = "These keep their own initializer, which looks deliberate"
+        builder.notes["own"] = f"{remark}: {_listed(own)}"
+    unknown = builder.unknown()
+    if unknown:
+        remark = "Not understood, so left to their own initializer or the default"
+        builder.notes["unknown"] = f"{remark}: {_listed(unknown)}"
     if keeps_everything(context.params, context.kept):
         builder.notes["kept"] = ALL_KEPT
     return builder.scheme()
+
+
+def _batches_to_fit(batches: Sequence[Batch], lead: Batch) -> list[Batch]:
+    """Enough of the batches that have the shape of `lead`, or none if too many have another."""
+    alike = [batch for batch in batches if batch.form == lead.form]
+    if len(alike) < _LEAST_ALIKE * sum(batch.size == lead.size for batch in batches):
+        return []  # a fit to one bucket can be far off on the others
+    return alike[: max(MOST_SAMPLES // lead.size, 2)]
+
+
+def _listed(params: list[Param]) -> str:
+    paths = ", ".join(param.path for param in params[:_MOST_LISTED])
+    if len(params) > _MOST_LISTED:
+        return f"{paths} and {len(params) - _MOST_LISTED} more"
+    return paths
