@@ -1,1 +1,1 @@
-"""Train a replica: the task, its loss and batches, the user's step, and the judge."""
+"""Train a replica: the task, its loss and batches, the user's step, and the baseline."""

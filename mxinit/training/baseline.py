@@ -15,6 +15,7 @@ from ..replica.batch import Batch
 from .loss_probe import LossProbe, Values
 from .objective import Loss
 
+#: A net learns if its `Baseline.gain` is above this.
 LEAST_GAIN = 0.03
 _LEAST_SAMPLES = 32  # for a constant to be fitted to
 
@@ -26,7 +27,7 @@ def learns(gain: float) -> bool:
 
 @dataclass(frozen=True)
 class Baseline:
-    """The `loss` of a constant output on some samples, and the `room` below that."""
+    """The `loss` of a constant output on some samples, and the `room` for a loss to be lower."""
 
     loss: float
     room: float
@@ -37,7 +38,7 @@ class Baseline:
 
 
 class ConstantOutput:
-    """What a net can do without its input. It is fitted once, on the first of `batches`."""
+    """The best output that ignores the input. It is fitted once, on the first of `batches`."""
 
     def __init__(self, replica: Replica, batches: Sequence[Batch], loss: Loss | None) -> None:
         first, *others = _enough_of(batches)
@@ -48,9 +49,12 @@ class ConstantOutput:
             return
         with probe.averaged_with(others):
             self._best, value = probe.best_constant(per_unit=False)
-        room = value - probe.floor(probe.spread_out(self._best), value - max(abs(value), 1))
-        # A likelihood can have any offset, and no floor. One that compares samples is flat here.
-        self._room = min(room, max(abs(value), 1)) if room > 0 else abs(value) or 1
+        most_room = max(abs(value), 1)  # a likelihood can have any offset, and no floor
+        room = value - probe.floor(probe.spread_out(self._best), value - most_room)
+        if room > 0:
+            self._room = min(room, most_room)
+        else:  # a loss that compares samples with each other is flat at a constant
+            self._room = abs(value) or 1
 
     def baseline(self, replica: Replica, batches: Sequence[Batch], loss: Loss | None) -> Baseline:
         """On `batches`, the better of that constant and of the replica's own mean output.
@@ -69,17 +73,17 @@ class ConstantOutput:
 
 
 def _enough_of(batches: Sequence[Batch]) -> list[Batch]:
-    """The first one, with more of its shape if it is small."""
+    """The first batch, with more of the same shape if it is small."""
     first = batches[0]
     alike = [batch for batch in batches if batch.form == first.form]
     return alike[: max(_LEAST_SAMPLES // first.size, 1)] if first.size < 8 else [first]
 
 
 def of_one_shape(batches: Sequence[Batch]) -> list[int]:
-    """The places of the batches that have the commonest shape."""
+    """The indices of the batches that have the commonest shape."""
     forms = [batch.form for batch in batches]
     usual = Counter(forms).most_common(1)[0][0]
-    return [place for place, form in enumerate(forms) if form == usual]
+    return [index for index, form in enumerate(forms) if form == usual]
 
 
 def _mean_output(probes: Sequence[LossProbe], node: Node) -> np.ndarray:

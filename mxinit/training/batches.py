@@ -14,7 +14,7 @@ from ..graph.symbols import input_count
 from ..model import GluonModel, Model
 from ..replica.reading import is_data_batch
 
-MOST_BYTES = 1 << 30  # beyond this, trials go round the batches that were read
+MOST_BYTES = 1 << 30  # beyond this, trials cycle through the batches that were read
 
 #: The model's inputs and the label, as the user gave them.
 Item = tuple[tuple[Any, ...], Any]
@@ -29,8 +29,9 @@ def read_items(
     """
     if not hasattr(batches, "__iter__") and not hasattr(batches, "__getitem__"):
         raise MxinitError(f"batches must yield (data, label) pairs, but is {batches!r}")
-    is_gluon = isinstance(model, GluonModel)
-    wanted = input_count(model.source) if is_gluon and not has_loss else 0
+    wanted = 0
+    if isinstance(model, GluonModel) and not has_loss:
+        wanted = input_count(model.source)
     items: list[Item] = []
     room = MOST_BYTES
     _rewind(batches)
@@ -38,10 +39,10 @@ def read_items(
         for given in batches:
             data, label = _inputs_and_label(given, batches, wanted)
             items.append((data, label))
-            arrays = arrays_in([getattr(x, "data", x) if is_data_batch(x) else x for x in data])
-            room -= 4 * sum(math.prod(x.shape) for x in arrays if getattr(x, "stype", "") != "csr")
-            size = arrays[0].shape[0] if arrays and arrays[0].shape else 1
-            samples -= size * (len(items) > steps)
+            size, byte_count = _measure(data)
+            room -= byte_count
+            if len(items) > steps:
+                samples -= size
             if room < 0 or (len(items) >= steps and samples < size):
                 break
     finally:
@@ -49,6 +50,14 @@ def read_items(
     if not items:
         raise MxinitError("batches is empty; if it is a generator, it may have been used up")
     return items
+
+
+def _measure(data: Sequence[Any]) -> tuple[int, int]:
+    """The number of samples in a batch's inputs, and about how many bytes the dense ones take."""
+    arrays = arrays_in([getattr(x, "data", x) if is_data_batch(x) else x for x in data])
+    values = sum(math.prod(x.shape) for x in arrays if getattr(x, "stype", "") != "csr")
+    size = arrays[0].shape[0] if arrays and arrays[0].shape else 1
+    return size, 4 * values
 
 
 def one_or_many(data: Sequence[Any], label: Any, batches: Any) -> None:
@@ -64,21 +73,31 @@ def _rewind(batches: Any) -> None:
 
 def own_batch(batch: Any, iterator: Any = None) -> mx.io.DataBatch:
     """A DataBatch with arrays of its own, as an iterator may fill the same ones again."""
-    data, labels = ([x.copy() for x in arrays or ()] for arrays in (batch.data, batch.label))
+    data = [array.copy() for array in batch.data or ()]
+    labels = [array.copy() for array in batch.label or ()]
     keys = ("provide_data", "provide_label")
     names = {key: getattr(batch, key, None) or getattr(iterator, key, None) for key in keys}
     return mx.io.DataBatch(data, labels, bucket_key=getattr(batch, "bucket_key", None), **names)
 
 
 def _inputs_and_label(item: Any, batches: Any, wanted: int) -> Item:
+    """Split an item of `batches` into inputs and a label. Up to `wanted` arrays are all inputs."""
     if is_data_batch(item):
         item = own_batch(item, batches)
         inputs = (*item.data, *item.label)[:wanted] if len(item.data) < wanted else (item,)
         return inputs, None
-    item = item if isinstance(batches, (list, tuple)) else map_arrays(lambda x: x.copy(), item)
-    if not isinstance(item, (list, tuple)) or hasattr(item, "_fields"):
+    if not isinstance(batches, (list, tuple)):  # an iterator may fill the same arrays again
+        item = map_arrays(lambda x: x.copy(), item)
+    if not _is_plain_sequence(item):
         return (item,), None
-    if len(item) == 2 and isinstance(item[0], (list, tuple)) and not hasattr(item[0], "_fields"):
+    if len(item) == 2 and _is_plain_sequence(item[0]):
         item = (*item[0], item[1])
+    if len(item) <= max(wanted, 1):
+        return tuple(item), None
     # A DataLoader over several arrays, of which the last is the label.
-    return (tuple(item), None) if len(item) <= max(wanted, 1) else (tuple(item[:-1]), item[-1])
+    return tuple(item[:-1]), item[-1]
+
+
+def _is_plain_sequence(value: Any) -> bool:
+    """Whether it is a list or a tuple, but not a named tuple."""
+    return isinstance(value, (list, tuple)) and not hasattr(value, "_fields")

@@ -33,9 +33,10 @@ def _holds_ids(array: Any) -> bool:
 
 
 def _checksums(array: Any) -> list[int]:
-    """One for each row."""
+    """A checksum for each row."""
     if isinstance(array, CSRNDArray):
         ends = array.indptr.asnumpy()[1:-1]
-        columns, values = (np.split(x.asnumpy(), ends) for x in (array.indices, array.data))
+        columns = np.split(array.indices.asnumpy(), ends)
+        values = np.split(array.data.asnumpy(), ends)
         return [zlib.crc32(a.tobytes() + b.tobytes()) for a, b in zip(columns, values)]
     return [zlib.crc32(row.tobytes()) for row in np.atleast_1d(as_numpy(array))]

@@ -1,13 +1,12 @@
-"""What the loss makes of the last layers' outputs, whatever the layers before them do."""
+"""Evaluate the loss as a function of the last layers' outputs, without the layers before."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
 
 import mxnet as mx
 import numpy as np
@@ -23,31 +22,47 @@ from ..arrays import (
     to_mxnet,
 )
 from ..graph.axes import axes_of
+from ..graph.graph import Graph
 from ..graph.nodes import Node, Operator, evaluate, upstream
 from ..replica import Replica
 from ..replica.batch import Batch
 from ..replica.replica import make_variables
 from ..worker import check_cancelled
-from .objective import Loss, backward, gradient_of, objective
+from .objective import Loss, Objective, backward, gradient_of, objective
 
+#: An array for the output of each of some nodes.
 Values = dict[Node, np.ndarray]
+#: By the name of a layer's weight, one number for all its units or one for each.
+Constants = dict[str, np.ndarray]
+
+
+def _side_inputs(graph: Graph, sources: list[Node]) -> set[Node]:
+    """The nodes that do not depend on `sources`, and that are read after them or are outputs."""
+    after = graph.downstream(sources)
+    before = [n for n in graph.nodes if n.carries_data and n not in after and not n.implicit]
+    read = set(graph.outputs)
+    for node in upstream(graph.outputs, before):
+        read.update(node.inputs)
+    return read.intersection(before)
 
 
 class LossProbe:
-    """The part of a replica from `starts` to the loss. `now` has their present outputs.
+    """Runs the part of a replica from the nodes `sources` to the loss, on outputs chosen for them.
 
-    Any noise in it is the same each time, so that only a change to those outputs shows.
+    `now` has their present outputs. Any noise, such as dropout, is the same in each run, so that
+    only a change to those outputs shows.
     """
 
     def __init__(
-        self, replica: Replica, batch: Batch, loss: Loss | None, starts: list[Node]
+        self, replica: Replica, batch: Batch, loss: Loss | None, sources: list[Node]
     ) -> None:
-        self._replica, self._loss, graph = replica, loss, replica.graph
-        after = graph.downstream(starts)
-        before = [n for n in graph.nodes if n.carries_data and n not in after and not n.implicit]
-        read = {s for node in upstream(graph.outputs, before) for s in node.inputs}
-        wanted = {*starts, *(read | set(graph.outputs)).intersection(before)}
-        self._given: dict[Node, list[NDArray]] = {}
+        graph = replica.graph
+        self._replica = replica
+        self._loss = loss
+        self._batch = batch
+        self._others: list[Batch] = []
+        self._given: dict[Node, list[NDArray]] = {}  # the outputs that each run begins with
+        wanted = {*sources, *_side_inputs(graph, sources)}
 
         def keep(node: Node, inputs: list[NDArray], run: Operator) -> list[NDArray]:
             outputs = run(inputs)
@@ -56,24 +71,24 @@ class LossProbe:
             return outputs
 
         run = replica.run(batch, keep, loss is None)
-        self._batch, self._form = batch, map_arrays(lambda _: np.empty(0), run.result)
-        self.now = {node: self._given[node][0].asnumpy() for node in starts if node in self._given}
+        self._form = map_arrays(lambda _: np.empty(0), run.result)
+        self.now = {node: self._given[node][0].asnumpy() for node in sources if node in self._given}
         self.axes = axes_of(graph.flow, batch.sample_axis)
-        self._units = {node: self.axes[node][1] % len(node.shape) for node in self.now}
-        self._others: list[Batch] = []
-        widths = [node.shape[axis] for node, axis in self._units.items()]
+        self._unit_axes = {node: self.axes[node][1] % len(node.shape) for node in self.now}
+        widths = [node.shape[axis] for node, axis in self._unit_axes.items()]
         # The classes may be made after the last layers, by a reshape or a product.
         widths += [node.shape[-1] for node in graph.outputs if len(node.shape) > 1]
         self.units = min(widths, default=0)
-        self._reseeds = False  # unless it has to: that takes longer than most tails do
+        # Seeding takes longer than most runs of a probe, so it is done only if there is noise.
+        self._reseeds = False
         if self.now and replica.reseeds:
             self._reseeds = self.loss(self.now) != self.loss(self.now)
 
     @property
     def has_one_label(self) -> bool:
         """Whether all samples have the same label."""
-        columns = zip(*(arrays_in(batch.label) for batch in (self._batch, *self._others)))
-        labels = [np.stack(list(map(as_numpy, column))) for column in columns]
+        per_batch = [arrays_in(batch.label) for batch in (self._batch, *self._others)]
+        labels = [np.stack(list(map(as_numpy, column))) for column in zip(*per_batch)]
         return bool(labels) and all(label.min() == label.max() for label in labels)
 
     @contextmanager
@@ -86,9 +101,11 @@ class LossProbe:
             self._others = []
 
     def loss(self, values: Values, labels: dict[int, np.ndarray] | None = None) -> float:
-        """The mean loss, if the outputs were `values` and some of the label arrays `labels`."""
-        value = self._objective(values, self._with(labels) if labels else self._batch)[0].value()
-        value = float(np.mean([value, *(self.loss_on(batch, values) for batch in self._others)]))
+        """The mean loss if the outputs were `values`. `labels` replaces label arrays, by index."""
+        batch = self._with_labels(labels) if labels else self._batch
+        losses = [self._objective(values, batch)[0].value()]
+        losses += [self.loss_on(other, values) for other in self._others]
+        value = float(np.mean(losses))
         return value if math.isfinite(value) else math.inf
 
     def loss_on(self, batch: Batch, values: Values) -> float:
@@ -102,36 +119,42 @@ class LossProbe:
             losses, gradients = zip(*each)
             mean = {node: np.mean([x[node] for x in gradients], axis=0) for node in values}
             return float(np.mean(losses)), mean
-        goal, arrays = self._objective(values, other or self._batch, True, bool(other))
+        goal, arrays = self._objective(
+            values, other or self._batch, differentiable=True, recompute=bool(other)
+        )
         backward(goal.terms)
         found = {node: gradient_of(array) for node, array in arrays.items()}
         value, scale = goal.measure()
-        return value, {
-            node: np.zeros(node.shape) if slope is None else scale * as_numpy(slope).astype(float)
-            for node, slope in found.items()
-        }
+        result = {}
+        for node, gradient in found.items():
+            if gradient is None:
+                result[node] = np.zeros(node.shape)
+            else:
+                result[node] = scale * as_numpy(gradient).astype(float)
+        return value, result
 
-    def _with(self, labels: dict[int, np.ndarray]) -> Batch:
-        places = itertools.count()
+    def _with_labels(self, labels: dict[int, np.ndarray]) -> Batch:
+        indices = itertools.count()
 
         def changed(array: NDArray) -> NDArray:
-            values = labels.get(next(places))
+            values = labels.get(next(indices))
             return array if values is None else to_mxnet(values.astype(array.dtype), array.ctx)
 
         return replace(self._batch, label=map_arrays(changed, self._batch.label))
 
     def _objective(
         self, values: Values, batch: Batch, differentiable: bool = False, recompute: bool = False
-    ) -> Any:
+    ) -> tuple[Objective, dict[Node, NDArray]]:
+        """The loss at `values`, and those as NDArrays. `recompute` is for another batch."""
         check_cancelled()
-        replica, graph = self._replica, self._replica.graph
+        replica = self._replica
+        graph = self._replica.graph
         arrays = {n: to_mxnet(x.astype(self.now[n].dtype), replica.ctx) for n, x in values.items()}
         if differentiable:
             make_variables(list(arrays.values()), [allocate(form_of(x)) for x in arrays.values()])
-        given = {
-            **({} if recompute else self._given),
-            **{n: [x, *self._given[n][1:]] for n, x in arrays.items()},
-        }
+        given = {} if recompute else dict(self._given)
+        for node, array in arrays.items():
+            given[node] = [array, *self._given[node][1:]]
         if self._reseeds:
             mx.random.seed(0)
         variables = {**replica.weights, **batch.variables}
@@ -140,125 +163,169 @@ class LossProbe:
         result = map_arrays(lambda _: in_this_mode(next(outputs)), self._form)
         return objective(replica, result, batch, self._loss), arrays
 
-    def spread_out(self, constants: dict[str, np.ndarray]) -> Values:
-        """Outputs that are the same for every sample. `constants` go by the layer's weight."""
+    def spread_out(self, constants: Constants) -> Values:
+        """Broadcast `constants`, which go by the name of a layer's weight, to whole outputs."""
         values = {}
-        for node, axis in self._units.items():
+        for node, axis in self._unit_axes.items():
             shape = [-1 if place == axis else 1 for place in range(len(node.shape))]
             values[node] = np.broadcast_to(constants[node.weight or ""].reshape(shape), node.shape)
         return values
 
-    def best_constant(self, per_unit: bool = True) -> tuple[dict[str, np.ndarray], float]:
+    def best_constant(self, per_unit: bool = True) -> tuple[Constants, float]:
         """For each layer the constant output with the least loss, and that loss.
 
         The units get constants of their own only as far as they differ by more than the noise of
         the batch. So a class that happens to be missing from it does not start at minus infinity.
         """
-        names = dict.fromkeys(node.weight or "" for node in self.now)
-        # Not from zero itself, where Gluon's sigmoid cross-entropy has a wrong gradient.
-        start = {name: np.full(1, 1e-3) for name in names}
+        # Not zero itself, where Gluon's sigmoid cross-entropy has a wrong gradient.
+        initial = {node.weight or "": np.full(1, 1e-3) for node in self.now}
         if self.has_one_label:  # as if one more sample had the other
-            tables = self._by_unit(self.gradient(self.spread_out(start))[1])
-            shared = self._descend(start, {n: 2 * x.mean().reshape(1) for n, x in tables.items()})[
-                0
-            ]
+            tables = self._gradient_by_unit(initial)
+            targets = {name: 2 * table.mean().reshape(1) for name, table in tables.items()}
+            shared, _ = self._descend(initial, targets)
             return shared, self.loss(self.spread_out(shared))
-        shared, value = self._descend(start, {})
+        shared, value = self._descend(initial, {})
         if not per_unit:
             return shared, value
-        for name in names:  # back from where the loss is flat, and no gradient would reach it
-            while abs(shared[name][0]) > 1:
-                nearer = {**shared, name: shared[name] / 2}
-                if self.loss(self.spread_out(nearer)) > value + abs(value) / 100:
-                    break
-                shared = nearer
-        start, pulls = dict(shared), {}
-        for name, table in self._by_unit(self.gradient(self.spread_out(shared))[1]).items():
-            pull, noise = table.sum(axis=1), table.var(axis=1).sum() * table.shape[1]
-            pull -= pull.mean()
-            if len(table) > 1 and 2 * noise < pull @ pull:
-                start[name] = np.repeat(shared[name], len(table))
-                pulls[name] = pull * max(noise / (pull @ pull), 1 / table.shape[1] ** 2)
-        if not pulls:
+        shared = self._off_the_plateau(shared, value)
+        initial, targets = self._per_unit_problem(shared)
+        if not targets:
             return shared, value
-        found = self._descend(start, pulls)[0]
+        found, _ = self._descend(initial, targets)
         return found, self.loss(self.spread_out(found))
 
-    def _by_unit(self, slopes: Values) -> dict[str, np.ndarray]:
+    def _off_the_plateau(self, shared: Constants, loss: float) -> Constants:
+        """Halve large constants while the `loss` hardly rises, as no gradient would reach them."""
+        for name in list(shared):
+            while abs(shared[name][0]) > 1:
+                nearer = {**shared, name: shared[name] / 2}
+                if self.loss(self.spread_out(nearer)) > loss + abs(loss) / 100:
+                    break
+                shared = nearer
+        return shared
+
+    def _per_unit_problem(self, shared: Constants) -> tuple[Constants, Constants]:
+        """The arguments of `_descend` that give each unit a constant, where the units differ.
+
+        The target gradient is the share of the present one that the batch's noise explains.
+        """
+        initial = dict(shared)
+        targets = {}
+        for name, table in self._gradient_by_unit(shared).items():
+            gradient = table.sum(axis=1)
+            gradient -= gradient.mean()
+            signal = gradient @ gradient
+            noise = table.var(axis=1).sum() * table.shape[1]
+            if len(table) > 1 and 2 * noise < signal:
+                initial[name] = np.repeat(shared[name], len(table))
+                targets[name] = gradient * max(noise / signal, 1 / table.shape[1] ** 2)
+        return initial, targets
+
+    def _gradient_by_unit(self, constants: Constants) -> dict[str, np.ndarray]:
+        _, gradients = self.gradient(self.spread_out(constants))
+        return self._by_unit(gradients)
+
+    def _by_unit(self, gradients: Values) -> dict[str, np.ndarray]:
+        """For each weight, the gradients of its layer's outputs, with one row for each unit."""
         tables: dict[str, list[np.ndarray]] = {}
-        for node, slope in slopes.items():
-            moved = np.moveaxis(slope, self._units[node], 0)
+        for node, gradient in gradients.items():
+            moved = np.moveaxis(gradient, self._unit_axes[node], 0)
             tables.setdefault(node.weight or "", []).append(moved.reshape(len(moved), -1))
         return {name: np.hstack(parts) for name, parts in tables.items()}
 
-    def _descend(
-        self, start: dict[str, np.ndarray], pulls: dict[str, np.ndarray]
-    ) -> tuple[dict[str, np.ndarray], float]:
-        """Go from `start` to where the gradient is `pulls`, which is zero for a plain minimum."""
+    def _descend(self, initial: Constants, targets: Constants) -> tuple[Constants, float]:
+        """Go from `initial` to where the gradient is `targets`, which are zero by default."""
         from scipy.optimize import minimize  # slow to import
 
-        ends = np.cumsum([len(constant) for constant in start.values()])
-        origin = np.concatenate(list(start.values()))
-        pull = np.concatenate([pulls.get(name, 0 * constant) for name, constant in start.items()])
+        ends = np.cumsum([len(constant) for constant in initial.values()])
+        origin = np.concatenate(list(initial.values()))
+        target = np.concatenate([targets.get(name, 0 * x) for name, x in initial.items()])
         seen: list[tuple[float, np.ndarray]] = []
 
-        def at(point: np.ndarray) -> tuple[float, np.ndarray]:
-            value, slopes = self.gradient(self.spread_out(dict(zip(start, np.split(point, ends)))))
-            tables = self._by_unit(slopes)
-            slope = np.concatenate([tables[n].reshape(len(start[n]), -1).sum(1) for n in start])
-            value -= pull @ (point - origin)
-            if not np.isfinite([value, *slope]).all():
-                return (2 * abs(seen[0][0]) + 1 if seen else 0), 0 * point
+        def as_constants(point: np.ndarray) -> Constants:
+            return dict(zip(initial, np.split(point, ends)))
+
+        def loss_and_gradient(point: np.ndarray) -> tuple[float, np.ndarray]:
+            value, gradients = self.gradient(self.spread_out(as_constants(point)))
+            tables = self._by_unit(gradients)
+            sums = [tables[name].reshape(len(x), -1).sum(1) for name, x in initial.items()]
+            gradient = np.concatenate(sums)
+            value -= target @ (point - origin)
+            if not np.isfinite([value, *gradient]).all():
+                penalty = 2 * abs(seen[0][0]) + 1 if seen else 0
+                return penalty, 0 * point
             seen.append((value, point.copy()))
-            # What is left of float32's rounding would send a constant that has no effect far away.
+            residual = gradient - target
             size = sum(np.abs(table).sum() for table in tables.values())
-            return value, (slope - pull) * (np.abs(slope - pull).sum() > 1e-4 * size)
+            if np.abs(residual).sum() > 1e-4 * size:
+                return value, residual
+            # What is left of float32's rounding would send a constant that has no effect far away.
+            return value, 0 * residual
 
         options = {"maxfun": 60, "maxls": 30, "ftol": 1e-6, "gtol": 0}
-        minimize(at, origin, jac=True, method="L-BFGS-B", options=options)
+        minimize(loss_and_gradient, origin, jac=True, method="L-BFGS-B", options=options)
         value, best = min(seen, key=lambda pair: pair[0], default=(math.inf, origin))
-        return dict(zip(start, np.split(best, ends))), value
+        return as_constants(best), value
 
     def free_descent(
-        self, start: Values, moved: Collection[Node], by_sign: bool = False
+        self, outputs: Values, moved: Collection[Node], by_sign: bool = False
     ) -> tuple[Values | None, float]:
         """Move each value of the `moved` outputs downhill. Returns the step and the least loss.
 
         The step is None if the loss never turns up again, as with classes. For a regression it
         leads to the targets.
         """
-        lowest, slopes = self.gradient(start)
-        slopes = {node: slopes[node] for node in moved}
-        size = math.sqrt(np.mean([np.mean(slope**2) for slope in slopes.values()]))
+        initial_loss, gradients = self.gradient(outputs)
+        gradients = {node: gradients[node] for node in moved}
+        size = math.sqrt(np.mean([np.mean(gradient**2) for gradient in gradients.values()]))
         if not 0 < size < math.inf:
-            return None, lowest
-        way = {n: -np.sign(slope) if by_sign else -slope / size for n, slope in slopes.items()}
-
-        def at(power: float) -> float:
-            return self.loss({**start, **{n: start[n] + 2.0**power * way[n] for n in way}})
-
-        best, losses = 0.0, {0.0: at(0), 2.0: at(2)}
-        stride = 2 if losses[2] < losses[0] < lowest else -2
-        while abs(best) < 40:
-            losses[best + stride] = losses.get(best + stride) or at(best + stride)
-            gain = losses[best] - losses[best + stride]
-            if losses[best] < lowest and abs(gain) <= 1e-3 * (lowest - losses[best]):
-                return None, min(losses.values())
-            if gain <= 0 and (stride > 0 or losses[best] < lowest):
-                break
-            best += stride
+            return None, initial_loss
+        if by_sign:
+            direction = {node: -np.sign(gradient) for node, gradient in gradients.items()}
         else:
-            return None, -math.inf if stride > 0 else lowest
-        losses.update({power: at(power) for power in (best - 1, best + 1)})
-        best = min(losses, key=losses.__getitem__)
-        return {node: 2.0**best * step for node, step in way.items()}, losses[best]
+            direction = {node: -gradient / size for node, gradient in gradients.items()}
 
-    def floor(self, start: Values, enough: float) -> float:
-        """The least loss that freely chosen outputs reach from `start`, or one below `enough`."""
+        def loss_at(power: float) -> float:
+            changed = {node: outputs[node] + 2.0**power * x for node, x in direction.items()}
+            return self.loss({**outputs, **changed})
+
+        power, lowest = _line_search(loss_at, initial_loss)
+        if power is None:
+            return None, lowest
+        return {node: 2.0**power * x for node, x in direction.items()}, lowest
+
+    def floor(self, outputs: Values, enough: float) -> float:
+        """The least loss that a descent from `outputs` reaches. It stops early below `enough`."""
         lowest = math.inf
         for _ in range(3):
-            step, lowest = self.free_descent(start, start, by_sign=True)
+            step, lowest = self.free_descent(outputs, outputs, by_sign=True)
             if not step or lowest <= enough:
                 break
-            start = {node: start[node] + step[node] for node in start}
+            outputs = {node: outputs[node] + step[node] for node in outputs}
         return lowest
+
+
+def _line_search(
+    loss_at: Callable[[float], float], initial_loss: float
+) -> tuple[float | None, float]:
+    """Find the power of 2 that is the best step length. Returns it and the least loss.
+
+    The power is None if the loss has no minimum along the line.
+    """
+    best = 0.0
+    losses = {0.0: loss_at(0), 2.0: loss_at(2)}
+    stride = 2 if losses[2] < losses[0] < initial_loss else -2
+    while abs(best) < 40:
+        losses[best + stride] = losses.get(best + stride) or loss_at(best + stride)
+        drop = losses[best] - losses[best + stride]
+        has_improved = losses[best] < initial_loss
+        if has_improved and abs(drop) <= 1e-3 * (initial_loss - losses[best]):
+            return None, min(losses.values())
+        if drop <= 0 and (stride > 0 or has_improved):
+            for power in (best - 1, best + 1):
+                losses[power] = loss_at(power)
+            best = min(losses, key=losses.__getitem__)
+            return best, losses[best]
+        best += stride
+    lowest = -math.inf if stride > 0 else initial_loss
+    return None, lowest

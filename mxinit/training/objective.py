@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -15,12 +15,13 @@ from mxnet.ndarray import NDArray
 from ..arrays import arrays_in, as_numpy, classic, is_float
 from ..errors import MxinitError, cause
 from ..graph.graph import Graph
-from ..graph.nodes import evaluate
+from ..graph.nodes import Node, evaluate
 from ..replica.batch import Batch
 from ..replica.replica import Replica
 from .loss_layers import LossLayer
 
 Loss = Callable[..., Any]
+_LINEAR_KINDS = ("add", "multiply", "scale", "identity", "reshape")
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,8 @@ class Objective:
 
     terms: list[NDArray]
     count: int
-    #: The mean loss, and the factor that turns the terms' gradient into its. It waits for them.
+    #: Returns the mean loss, and the factor from the terms' gradient to that of the mean loss.
+    #: It blocks until the terms are computed.
     measure: Callable[[], tuple[float, float]]
 
     def value(self) -> float:
@@ -48,35 +50,29 @@ def returns_its_loss(graph: Graph) -> bool:
     A custom operator at the end may make a gradient of its own, of which its output says nothing.
     """
     after = graph.downstream(graph.heads)
-    made = graph.downstream(node for node in graph.flow if node.weight)
-    reads = (s for node in after for s in node.sources if s not in made and not s.weight)
     first = graph.outputs[0] if graph.outputs else None
-    if (
-        not first
-        or first not in after
-        or first.op == "Custom"
-        or len([node for node in graph.flow if node.op == "null"]) < 2
-    ):
+    if not first or first not in after or first.op == "Custom":
         return False
-    linear = ("add", "multiply", "scale", "identity", "reshape")
-    is_rescaled_output = all(node.kind in linear for node in after if node.carries_data)
-    return any(reads) and not is_rescaled_output
+    input_count = sum(node.op == "null" for node in graph.flow)
+    if input_count < 2:
+        return False
+    is_rescaled_output = all(node.kind in _LINEAR_KINDS for node in after if node.carries_data)
+    return not is_rescaled_output and _reads_raw_data(graph, after)
+
+
+def _reads_raw_data(graph: Graph, nodes: Iterable[Node]) -> bool:
+    """Whether any of `nodes` reads data that has passed no layer, as a label has not."""
+    computed = graph.downstream(node for node in graph.flow if node.weight)
+    for node in nodes:
+        if any(source not in computed and not source.weight for source in node.sources):
+            return True
+    return False
 
 
 def objective(replica: Replica, result: Any, batch: Batch, loss: Loss | None) -> Objective:
     """`loss(result, label)`; without a loss, the model's loss layers or else its outputs."""
     if loss is None and has_loss_layers(replica):
-        known = {**replica.weights, **batch.variables}
-        layers = [
-            (
-                LossLayer(node),
-                classic(out),
-                evaluate(list(zip(node.inputs, node.ports))[1:], {}, known),
-            )
-            for node, out in zip(replica.graph.outputs, arrays_in(result))
-            if node.kind == "loss"
-        ]
-        return layers_objective(layers, batch.size)
+        return _own_layers_objective(replica, result, batch)
     output = result
     with replica.recording():
         if loss is None:
@@ -100,8 +96,20 @@ def objective(replica: Replica, result: Any, batch: Batch, loss: Loss | None) ->
     return Objective(terms, size, measure)
 
 
+def _own_layers_objective(replica: Replica, result: Any, batch: Batch) -> Objective:
+    """The objective of the loss layers that the model itself ends in."""
+    variables = {**replica.weights, **batch.variables}
+    layers = []
+    for node, output in zip(replica.graph.outputs, arrays_in(result)):
+        if node.kind == "loss":
+            _, *label_inputs = zip(node.inputs, node.ports)
+            labels = evaluate(label_inputs, {}, variables)
+            layers.append((LossLayer(node), classic(output), labels))
+    return layers_objective(layers, batch.size)
+
+
 def hybridized(loss: Loss | None) -> Loss | None:
-    """One of Gluon's own losses as a single graph, where it can be. Any other stays as it is."""
+    """A hybridized copy of one of Gluon's own losses. Any other loss is returned as it is."""
     if type(loss).__module__ != mx.gluon.loss.__name__:
         return loss
     twin: Any = copy.copy(loss)
@@ -118,7 +126,7 @@ def hybridized(loss: Loss | None) -> Loss | None:
 
 
 def require_objective(replica: Replica, batch: Batch, loss: Loss | None) -> None:
-    """Raise if there is nothing to descend, before any start is blamed for it."""
+    """Raise if there is nothing to descend, before any initialization is blamed for it."""
     read = [node for node in replica.graph.nodes if node.name in batch.variables]
     if loss is None and batch.label is not None and len(read) < 2:
         raise MxinitError("the model has no loss layer that reads the labels: pass loss=")
@@ -135,23 +143,29 @@ def _call(loss: Loss, result: Any, label: Any) -> Any:
 
 @contextmanager
 def _failing_loss(result: Any, label: Any) -> Iterator[None]:
+    """Turn an error in the loss into an MxinitError that gives the shapes."""
     try:
         yield
     except (mx.MXNetError, AssertionError, TypeError, ValueError, IndexError) as error:
-        output, given = (", ".join(str(x.shape) for x in arrays_in(v)) for v in (result, label))
-        labelled = "without a label" if label is None else f"with a label of shape {given}"
+        output = _shapes(result)
+        labelled = "without a label" if label is None else f"with a label of shape {_shapes(label)}"
         message = f"the loss failed on an output of shape {output}, {labelled}: {cause(error)}"
         raise MxinitError(message) from error
 
 
+def _shapes(arrays: Any) -> str:
+    return ", ".join(str(array.shape) for array in arrays_in(arrays))
+
+
 def layers_objective(layers: list[tuple[LossLayer, Any, list[Any]]], count: int) -> Objective:
-    """For each loss layer its output and its labels. The first layer sets the scale."""
+    """The objective of loss layers, each with its output and labels. The first sets the scale."""
 
     def measure() -> tuple[float, float]:
         found = [
             layer.losses(*map(as_numpy, (output, *labels))) for layer, output, labels in layers
         ]
-        return sum(total for total, _ in found) / found[0][1], 1 / found[0][1]
+        _, ratio = found[0]
+        return sum(total for total, _ in found) / ratio, 1 / ratio
 
     return Objective([output for _, output, _ in layers], count, measure)
 

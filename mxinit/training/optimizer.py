@@ -29,50 +29,49 @@ _STEPS_TO_THE_PEAK = 1000  # of a schedule that does not say how long it warms u
 
 
 class OptimizerSpec:
-    """`given` is a name with `settings`, an Optimizer or a Trainer. It is never changed.
+    """Makes new optimizers like `given`: a name with `settings`, an Optimizer or a Trainer.
 
-    `rate` is its rate, or the peak of its schedule. `indices` are the parameters that it updates,
-    under the numbers by which it knows them.
+    `given` is never changed. `rate` is its learning rate, or the peak of its schedule. `indices`
+    maps the names of the parameters that it updates to the numbers by which it knows them.
     """
 
     def __init__(self, model: Model, given: Any, settings: dict[str, Any] | None = None) -> None:
-        self._model, self._trainer = model, _trainer_of(given)
-        if isinstance(model, ModuleModel):
-            names = list(model.device_arrays())
-        else:
-            names = sorted(model.declared())  # as a Trainer has them; Nadam depends on the order
-        self.indices = {name: index for index, name in enumerate(names)}
+        self._model = model
+        self._trainer = _trainer_of(given)
+        self.indices = _indices(model)
         optimizer = given.optimizer if isinstance(given, gluon.Trainer) else given
         if not isinstance(optimizer, mx.optimizer.Optimizer):
             optimizer = self._create(optimizer, dict(settings or {}))
         elif settings:
             raise MxinitError("optimizer_params go only with the name of an optimizer")
-        self.is_rate_given = not isinstance(given, str) or bool(
-            {"learning_rate", "lr_scheduler"} & set(settings or ())
-        )
+        sets_rate = not {"learning_rate", "lr_scheduler"}.isdisjoint(settings or ())
+        self.is_rate_given = sets_rate or not isinstance(given, str)
         self._template = _unused(optimizer)
-        self._divides = isinstance(model, GluonModel)  # by the n of `trainer.step(n)`
+        #: Whether the gradient is divided by the n of `trainer.step(n)`.
+        self.has_divisor = isinstance(model, GluonModel)
         if self._trainer and isinstance(model, GluonModel):
-            # AMP divides `_scale` by a factor that it also puts on the loss.
-            scale = getattr(self._trainer, "_amp_original_scale", self._trainer._scale)
-            self._template.rescale_grad = scale
-            own = model.parameters
-            if any(own.get(param.name) is param for param in self._trainer._params):
-                self.indices = {n: i for n, i in self.indices.items() if own[n]._trainer}
+            self._adopt_trainer(self._trainer, model)
         self._schedule: Callable[[], Any] = partial(copy.deepcopy, self._template.lr_scheduler)
         schedule = self._schedule()
-        steps = sorted({*range(_STEPS_TO_THE_PEAK), getattr(schedule, "warmup_steps", 0)})
-        first = self._template.begin_num_update
-        self.rate = float(
-            max(schedule(first + step) for step in steps) if schedule else optimizer.lr
-        )
+        if schedule:
+            self.rate = _peak(schedule, self._template.begin_num_update)
+        else:
+            self.rate = float(optimizer.lr)
+
+    def _adopt_trainer(self, trainer: gluon.Trainer, model: GluonModel) -> None:
+        """Take over the Trainer's gradient scale, and update only what a Trainer updates."""
+        # AMP divides `_scale` by a factor that it also puts on the loss.
+        self._template.rescale_grad = getattr(trainer, "_amp_original_scale", trainer._scale)
+        own = model.parameters
+        if any(own.get(param.name) is param for param in trainer._params):
+            self.indices = {name: i for name, i in self.indices.items() if own[name]._trainer}
 
     def follow(self, rescale_grad: float, rates: Sequence[float], factor: float) -> None:
         """Step as a run did: with its `rescale_grad`, and `factor` times its learning rates.
 
         `rates` has those of its first steps, unless the optimizer has a schedule.
         """
-        self._divides = False
+        self.has_divisor = False
         self._template.rescale_grad = rescale_grad
         schedule = self._template.lr_scheduler
         if schedule:
@@ -80,15 +79,18 @@ class OptimizerSpec:
             self.rate *= factor
         else:
             first = self._template.begin_num_update + 1
-            self._schedule = lambda: (
-                lambda n: factor * rates[min(max(n - first, 0), len(rates) - 1)]
-            )
+
+            def replayed(step: int) -> float:
+                index = min(max(step - first, 0), len(rates) - 1)
+                return factor * rates[index]
+
+            self._schedule = lambda: replayed
             self.rate = factor * max(rates[:_STEPS_TO_THE_PEAK])
 
     @property
     def unit(self) -> str:
-        """A sentence on what a learning rate is meant for, with the place for the divisor."""
-        return " The learning rates are for trainer.step({})." if self._divides else ""
+        """A sentence that says which `trainer.step(n)` the learning rates assume, with {} for n."""
+        return " The learning rates are for trainer.step({})." if self.has_divisor else ""
 
     def _create(self, name: Any, settings: dict[str, Any]) -> mx.optimizer.Optimizer:
         if not isinstance(name, str):
@@ -107,7 +109,7 @@ class OptimizerSpec:
             ) from None
 
     def optimizer(self, rate: float) -> mx.optimizer.Optimizer:
-        """A new optimizer at `rate`. A schedule keeps its shape, and peaks at that rate."""
+        """A new optimizer with this learning rate. A schedule is scaled so that it peaks there."""
         made = copy.deepcopy(self._template)
         made.lr = rate
         made.lr_scheduler = self._schedule()
@@ -124,16 +126,18 @@ class OptimizerSpec:
 
         It is that of the Trainer's last step, unless that was the size of another batch.
         """
-        if not self._divides:
+        if not self.has_divisor:
             return 1
         if not (self._trainer and self._trainer.optimizer.num_update):
             return count
         used = round(self._trainer._scale / self._trainer.optimizer.rescale_grad)
-        return used if used and (used in (1, samples) or count == 1) else count
+        if used and (used in (1, samples) or count == 1):
+            return used
+        return count
 
     @cached_property
     def has_rate(self) -> bool:
-        """Whether the rate makes a difference. To AdaDelta it makes none."""
+        """Whether the learning rate makes a difference. To AdaDelta it makes none."""
         if "learning_rate" in inspect.signature(type(self._template)).parameters:
             return True
         return bool((self._first_step([(3, 2)], 0.1) != self._first_step([(3, 2)], 0.01)).any())
@@ -144,23 +148,46 @@ class OptimizerSpec:
         if not type(self._template).__module__.startswith("mxnet."):
             return False  # it may treat a parameter by its size, which no small test would show
         try:
-            apart, whole = (self._first_step(shapes, 0.1) for shapes in ([(2, 2), (2,)], [(6,)]))
+            apart = self._first_step([(2, 2), (2,)], 0.1)
+            whole = self._first_step([(6,)], 0.1)
         except AssertionError:  # it takes only matrices
             return False
         return bool(whole.all()) and np.array_equal(apart, whole)
 
     def _first_step(self, shapes: list[Any], rate: float) -> np.ndarray:
-        twin, ends = copy.deepcopy(self._template), np.cumsum(list(map(math.prod, shapes)))
+        """The change that a first step makes to six test values, in parameters of `shapes`."""
+        twin = copy.deepcopy(self._template)
         # Some read the schedule before they count the step, so their first parameter lags.
-        twin.lr_scheduler = twin.lr_scheduler and (lambda step: rate / (1 + step))
-        twin.lr, twin.lr_mult = rate, {}
-        values = np.random.RandomState(0).standard_normal((2, 6)).astype("float32")
-        gradients, weights = (
-            [to_mxnet(part.reshape(shape)) for part, shape in zip(np.split(row, ends), shapes)]
-            for row in values
-        )
+        if twin.lr_scheduler:
+            twin.lr_scheduler = lambda step: rate / (1 + step)
+        twin.lr = rate
+        twin.lr_mult = {}
+        gradient, before = np.random.RandomState(0).standard_normal((2, 6)).astype("float32")
+        gradients = _split(gradient, shapes)
+        weights = _split(before, shapes)
         mx.optimizer.get_updater(twin)(list(range(len(shapes))), gradients, weights)
-        return np.concatenate([as_numpy(weight).reshape(-1) for weight in weights]) - values[1]
+        after = np.concatenate([as_numpy(weight).reshape(-1) for weight in weights])
+        return after - before
+
+
+def _split(vector: np.ndarray, shapes: list[Any]) -> list[mx.nd.NDArray]:
+    ends = np.cumsum([math.prod(shape) for shape in shapes])
+    return [to_mxnet(part.reshape(shape)) for part, shape in zip(np.split(vector, ends), shapes)]
+
+
+def _indices(model: Model) -> dict[str, int]:
+    """The number by which an optimizer knows each parameter."""
+    if isinstance(model, ModuleModel):
+        names = list(model.device_arrays())
+    else:
+        names = sorted(model.declared())  # as a Trainer has them; Nadam depends on the order
+    return {name: index for index, name in enumerate(names)}
+
+
+def _peak(schedule: Callable[[int], float], first_step: int) -> float:
+    """The highest learning rate of a schedule, early on or at the end of its warm-up."""
+    steps = sorted({*range(_STEPS_TO_THE_PEAK), getattr(schedule, "warmup_steps", 0)})
+    return float(max(schedule(first_step + step) for step in steps))
 
 
 def _scaled(schedule: Callable[[int], float], factor: float) -> Callable[[int], float]:
@@ -170,19 +197,25 @@ def _scaled(schedule: Callable[[int], float], factor: float) -> Callable[[int], 
 def _trainer_of(given: Any) -> gluon.Trainer | None:
     if isinstance(given, gluon.Trainer):
         return given
-    trainers = (getattr(p, "_trainer", None) for p in getattr(given, "param_dict", {}).values())
-    return next((trainer for trainer in trainers if trainer and trainer.optimizer is given), None)
+    for param in getattr(given, "param_dict", {}).values():
+        trainer = getattr(param, "_trainer", None)
+        if trainer and trainer.optimizer is given:
+            return trainer
+    return None
 
 
 def _unused(optimizer: mx.optimizer.Optimizer) -> mx.optimizer.Optimizer:
     """A copy that has taken no step, and knows no parameter."""
     twin = copy.deepcopy(optimizer)
-    vars(twin).update({key: copy.copy(_UNUSED[key]) for key in _UNUSED.keys() & vars(twin)})
-    twin._all_index_update_counts, twin.num_update = {0: {}}, twin.begin_num_update
+    for key in _UNUSED.keys() & vars(twin):
+        vars(twin)[key] = copy.copy(_UNUSED[key])
+    twin._all_index_update_counts = {0: {}}
+    twin.num_update = twin.begin_num_update
     twin._index_update_count = twin._all_index_update_counts[0]
     schedule = twin.lr_scheduler
     counting = mx.lr_scheduler.FactorScheduler, mx.lr_scheduler.MultiFactorScheduler
     if isinstance(schedule, counting) and schedule.count:
-        schedule.count = schedule.cur_step_ind = 0
+        schedule.count = 0
+        schedule.cur_step_ind = 0
         schedule.base_lr = schedule.warmup_final_lr if twin.lr is None else twin.lr
     return twin

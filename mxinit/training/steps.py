@@ -16,22 +16,24 @@ from .updates import Updater
 
 
 class Training:
-    """One run, from copies of the values in `start`. Several can take turns on one replica."""
+    """One training run, from copies of the `initial` values. Runs can share one replica."""
 
     def __init__(
         self,
         replica: Replica,
         loss: Loss | None,
-        start: dict[str, NDArray],
+        initial: dict[str, NDArray],
         optimizer_spec: OptimizerSpec,
         rate: float,
     ) -> None:
-        self._replica, self._loss, self._optimizer_spec = replica, loss, optimizer_spec
-        self.weights = replica.copies(start)
+        self._replica = replica
+        self._loss = loss
+        self._optimizer_spec = optimizer_spec
+        self.weights = replica.copies(initial)
         self.names = {
             index: name
             for name, index in optimizer_spec.indices.items()
-            if name in start and replica.declared[name].trainable and is_float(self.weights[name])
+            if name in initial and replica.declared[name].trainable and is_float(self.weights[name])
         }
         if not self.names:
             raise MxinitError("the model has no trainable parameter")

@@ -1,4 +1,4 @@
-"""A replica with its loss, its batches and its optimizer. Weights go in, and a curve comes out."""
+"""A replica with its loss, its batches and its optimizer, on which trials are trained."""
 
 from __future__ import annotations
 
@@ -21,17 +21,25 @@ from .optimizer import OptimizerSpec
 from .steps import Training
 from .trials import Trial, window
 
-_HELD_OUT_BATCHES, _HELD_OUT_SAMPLES = 12, 128  # it takes as many as meet both
-_MOST_JUDGED = 20  # batches
-_SMALL_BATCH, _LEAST_TO_SPLIT = 32, 8  # samples
+# If the data allows it, at least so many batches and so many samples are held out.
+_HELD_OUT_BATCHES = 12
+_HELD_OUT_SAMPLES = 128
+_MOST_JUDGED = 20  # batches on which a trial is compared with the baseline
+_SMALL_BATCH = 32  # samples in each batch that is drawn from a single large one
+_LEAST_TO_SPLIT = 8  # samples that a single batch needs for some to be held out
+
+
+def _is_checkpoint(steps: int) -> bool:
+    """Whether `steps` is 8, 16, 32 and so on. With little data, a net is at its best early."""
+    return steps >= 8 and math.log2(steps).is_integer()
 
 
 class Task:
-    """Trials of up to `steps`. The replica has to have run.
+    """Trains and judges trials of up to `steps` steps. The replica must have run once.
 
-    If the batches last that long with some to `spare`, each is new to a trial. Otherwise the last
-    ones are held out, or a quarter of the only one, and the others recur. With `by_heart`, none is
-    held out: the batches are all that there is to learn.
+    If there are batches for all steps and `spare` more, a trial sees each only once. Otherwise the
+    last batches are held out, or a quarter of the only one, and the others are repeated. With
+    `by_heart`, nothing is held out: the batches are all that there is to learn.
     """
 
     def __init__(
@@ -54,45 +62,60 @@ class Task:
         self._training = batches[:steps]
         self._held_out: list[Batch] = []
         #: Batches whose samples no trial is judged on.
-        self.spare = batches if by_heart else batches[steps:] or batches[:1]
+        self.spare = batches
+        if not by_heart:
+            self.spare = batches[steps:] or batches[:1]
         if self.is_one_batch:
             self._split(batches[0], steps)
         elif len(batches) < steps + spare and not by_heart:
             wanted = max(_HELD_OUT_BATCHES, _HELD_OUT_SAMPLES // batches[0].size)
             cut = len(batches) - min(math.ceil(len(batches) / 4), wanted)
-            self._training = self.spare = batches[:cut]
+            self._training = batches[:cut]
+            self.spare = self._training
             self._held_out = batches[cut:]
         #: Whether there are no other samples to judge a trial on than those that it trains on.
         self.may_be_by_heart = by_heart or (self.is_one_batch and not self._held_out)
 
     def _split(self, batch: Batch, steps: int) -> None:
-        """Small batches, repeated to the size of the whole, so that shapes and sums stay."""
-        graph, stream = self.replica.graph, np.random.RandomState(self._seed)
+        """Split the only batch into held-out samples and small training batches.
+
+        Each part is repeated to the size of the whole, so that shapes and summed losses stay.
+        """
+        graph = self.replica.graph
+        rng = np.random.RandomState(self._seed)
         axes = axes_of(graph.flow, batch.sample_axis)
-        first = next((axes[node][0] for node in graph.flow if node.name == "<input 0>"), 0)
-        batch = replace(batch, sample_axis=first)
+        sample_axis = next((axes[node][0] for node in graph.flow if node.name == "<input 0>"), 0)
+        batch = replace(batch, sample_axis=sample_axis)
         if batch.size < _LEAST_TO_SPLIT or not self._has_samples(batch):
             return
-        order = stream.permutation(batch.size)
-        held_out, rest = order[: batch.size // 4], order[batch.size // 4 :]
+        order = rng.permutation(batch.size)
+        held_out = order[: batch.size // 4]
+        rest = order[batch.size // 4 :]
         self._held_out = [batch.take(np.resize(held_out, batch.size))]
         self.spare = [batch.take(np.resize(rest, batch.size))]
         count = min(steps, 64) if len(rest) > _SMALL_BATCH else 1
-        draws = (stream.permutation(rest)[:_SMALL_BATCH] for _ in range(count))
+        draws = (rng.permutation(rest)[:_SMALL_BATCH] for _ in range(count))
         self._training = [batch.take(np.resize(rows, batch.size)) for rows in draws]
 
     def _has_samples(self, batch: Batch) -> bool:
-        """Whether reordering the rows only reorders the outputs. With a graph's nodes it does not."""
-        turned = batch.take(np.roll(np.arange(batch.size), 1))
-        one, other = (
-            LossProbe(self.replica, x, self.loss, self.replica.graph.exits) for x in (batch, turned)
-        )
-        pairs = ((np.sort(x, None), np.sort(other.now.get(n, x), None)) for n, x in one.now.items())
-        return all(np.allclose(x, y, 1e-3, 1e-3 * np.abs(x).max()) for x, y in pairs)
+        """Whether the rows are independent samples, unlike the nodes of a graph network.
 
-    def begin(self, trial: Trial, start: dict[str, NDArray]) -> Trial:
-        """Have `trial` start, or start over, from these values."""
-        trial.state = Training(self.replica, self.loss, start, self.optimizer_spec, trial.rate)
+        If they are, reordering them only reorders the outputs.
+        """
+        exits = self.replica.graph.exits
+        rolled = batch.take(np.roll(np.arange(batch.size), 1))
+        outputs = LossProbe(self.replica, batch, self.loss, exits).now
+        rolled_outputs = LossProbe(self.replica, rolled, self.loss, exits).now
+        for node, output in outputs.items():
+            values = np.sort(output, axis=None)
+            others = np.sort(rolled_outputs.get(node, output), axis=None)
+            if not np.allclose(values, others, rtol=1e-3, atol=1e-3 * np.abs(values).max()):
+                return False
+        return True
+
+    def begin(self, trial: Trial, initial: dict[str, NDArray]) -> Trial:
+        """Set `trial` to step 0, with the `initial` values as its parameters."""
+        trial.state = Training(self.replica, self.loss, initial, self.optimizer_spec, trial.rate)
         trial.losses = []
         return trial
 
@@ -103,40 +126,40 @@ class Task:
         while len(losses) < steps and not trial.has_ended:
             losses.append(trial.state.step(self._training[len(losses) % len(self._training)]))
             tick()
-            done = len(losses)  # a net with little data is at its best long before the end
-            if self._held_out and (done == steps or (done >= 8 and not done & (done - 1))):
+            done = len(losses)
+            if self._held_out and (done == steps or _is_checkpoint(done)):
                 trial.held_out[done] = [trial.state.objective(x).value() for x in self._held_out]
         return trial
 
     @cached_property
     def _constant(self) -> ConstantOutput:
-        return ConstantOutput(
-            self.replica,
-            self.spare if self.spare[1:] else [*self.spare, *self._training],
-            self.loss,
-        )
+        batches = self.spare if len(self.spare) > 1 else [*self.spare, *self._training]
+        return ConstantOutput(self.replica, batches, self.loss)
 
     def standing(self, trial: Trial, on_training: bool = False) -> tuple[Baseline, float]:
         """The baseline and the trial's loss, on samples that it has not trained on by default."""
         if trial.has_ended:
             return Baseline(0, 1), np.inf
         if self._held_out and not on_training:
-            batches, curves = self._held_out, list(trial.held_out.values())
+            batches = self._held_out
+            curves = list(trial.held_out.values())
         else:
             steps = range(len(trial.losses))[window(len(trial.losses))]
             batches = [self._training[step % len(self._training)] for step in steps]
             curves = [trial.latest()]
-        places, constant = of_one_shape(batches), self._constant
-        places = places[:: math.ceil(len(places) / _MOST_JUDGED)]
+        indices = of_one_shape(batches)
+        constant = self._constant
+        indices = indices[:: math.ceil(len(indices) / _MOST_JUDGED)]
+        judged = [batches[index] for index in indices]
         with self.replica.using(trial.state.weights):
-            baseline = constant.baseline(
-                self.replica, [batches[place] for place in places], self.loss
-            )
-        return baseline, float(np.fmin.reduce(np.array(curves)[:, places].mean(axis=1)))
+            baseline = constant.baseline(self.replica, judged, self.loss)
+        mean_losses = np.array(curves)[:, indices].mean(axis=1)
+        return baseline, float(np.fmin.reduce(mean_losses))
 
     def gain(self, trial: Trial, on_training: bool = False) -> float:
-        """How far the trial has got below a constant output, unless it has been wrecked since."""
-        gain = Baseline.gain(*self.standing(trial, on_training))
+        """The trial's gain over the baseline, or its final training gain if it has collapsed."""
+        baseline, loss = self.standing(trial, on_training)
+        gain = baseline.gain(loss)
         if self._held_out and not on_training and gain > LEAST_GAIN:
             at_the_end = self.gain(trial, on_training=True)
             return gain if at_the_end > LEAST_GAIN else at_the_end

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 FEW_STEPS = 6  # in fewer, one hard batch looks like divergence
-_MOST_NOTCHES, _MOST_NOTCHES_ON_A_PLATEAU = 20, 6
+_MOST_SHIFT = 20  # half decades that a search may go from its first learning rate
+_MOST_SHIFT_ON_A_PLATEAU = 6  # half decades that it goes down while no trial learns
 
 
 def has_blown_up(losses: Sequence[float]) -> bool:
@@ -20,7 +21,8 @@ def has_blown_up(losses: Sequence[float]) -> bool:
         return False
     if not math.isfinite(losses[-1]):
         return True
-    first, latest = losses[0], median(losses[-FEW_STEPS:])
+    first = losses[0]
+    latest = median(losses[-FEW_STEPS:])
     return len(losses) >= FEW_STEPS and not latest <= first + abs(first)
 
 
@@ -33,7 +35,7 @@ class Trial:
     losses: list[float] = field(default_factory=list)
     #: After some numbers of steps, the loss on each batch that was held out.
     held_out: dict[int, list[float]] = field(default_factory=dict)
-    state: Any = None  # with which it can go on
+    state: Any = None  # what its runner needs in order to continue it
     error: str | None = None  # why it crashed
 
     @property
@@ -69,33 +71,38 @@ def window(steps: int) -> slice:
 
 def shifted_rate(rate: float, count: int) -> float:
     """The learning rate `count` half decades away, on the scale 1, 3, 10 and so on."""
-    place = round(2 * math.log10(rate or 1e-8)) + count
-    return float(f"{3 if place % 2 else 1}e{place // 2}")
+    half_decades = round(2 * math.log10(rate or 1e-8)) + count
+    mantissa = 3 if half_decades % 2 else 1
+    return float(f"{mantissa}e{half_decades // 2}")
 
 
 def search_rate(trial_at: Callable[[float], Trial | None], rate: float, steps: int) -> float | None:
-    """Try learning rates a factor of ten apart, from `rate` on. Returns the one with the least loss.
+    """Try learning rates a factor of ten apart, from `rate` on. Returns the best one, if any.
 
-    `trial_at` gives a trial that has had `steps`, or None if there is no room for one.
+    `trial_at` gives a trial that has had `steps`, or None if there is no budget for one.
     """
-    scores: dict[int, float] = {}
-    place = best = 0
-    while abs(place) <= _MOST_NOTCHES and (trial := trial_at(shifted_rate(rate, place))):
-        # Rates that are too low to make any difference tie, and the way on from them is up.
-        scores[place] = float(f"{trial.score(steps):.5g}")
-        if not place:
+    scores: dict[int, float] = {}  # by the shift from `rate`, in half decades
+    shift = 0
+    best = 0
+    while abs(shift) <= _MOST_SHIFT:
+        trial = trial_at(shifted_rate(rate, shift))
+        if not trial:
+            break
+        # Learning rates that are too low to make any difference tie, and the higher one wins.
+        scores[shift] = float(f"{trial.score(steps):.5g}")
+        if shift == 0:
             first_loss = trial.losses[0] if trial.losses else math.inf
         best = min(scores, key=lambda at: (scores[at], -at))
-        lowest, highest = min(scores), max(scores)
-        is_plateau = scores[best] > first_loss - 0.03 * abs(
-            first_loss
-        )  # there the best is no guide
+        lowest = min(scores)
+        highest = max(scores)
+        # While no trial lowers the loss, the best of them is no guide.
+        is_plateau = scores[best] > first_loss - 0.03 * abs(first_loss)
         if scores[lowest] == math.inf or best == lowest < highest:
-            place = lowest - 2
+            shift = lowest - 2
         elif best == highest:
-            place = highest + 2
-        elif is_plateau and lowest > -_MOST_NOTCHES_ON_A_PLATEAU:
-            place = lowest - 2
+            shift = highest + 2
+        elif is_plateau and lowest > -_MOST_SHIFT_ON_A_PLATEAU:
+            shift = lowest - 2
         else:
             break
     return shifted_rate(rate, best) if scores.get(best, math.inf) < math.inf else None

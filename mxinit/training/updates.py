@@ -25,7 +25,7 @@ _ALIGNMENT = 16  # values; CUDA's kernels read an array through wider types than
 
 @dataclass(frozen=True)
 class _Pool:
-    """The vector of which some weights are views, and that of their gradients."""
+    """One vector that several weights are views of, and another for their gradients."""
 
     weights: NDArray
     gradients: NDArray
@@ -42,33 +42,49 @@ class Updater:
         optimizer: mx.optimizer.Optimizer,
         may_pool: bool,
     ) -> None:
-        self.optimizer, self._weights, self._names = optimizer, weights, names
+        self.optimizer = optimizer
+        self._weights = weights
+        self._names = names
         self._update = mx.optimizer.get_updater(optimizer)
-        unit = copy.copy(optimizer)  # whose rates are the multipliers
-        vars(unit).update(lr=1, wd=1, lr_scheduler=None, param_dict=optimizer.param_dict)
+        self._pools: list[_Pool] = []
+        if may_pool:
+            self._pools = [self._pooled(group) for group in self._groups() if len(group) > 2]
+
+    def _groups(self) -> list[list[int]]:
+        """The indices of the small weights, grouped by dtype, `lr_mult` and `wd_mult`."""
+        unit = copy.copy(self.optimizer)  # its learning rates and decays are the multipliers
+        vars(unit).update(lr=1, wd=1, lr_scheduler=None, param_dict=self.optimizer.param_dict)
         alike = defaultdict(list)
-        for index, name in names.items() if may_pool else ():
-            shape, dtype, _ = form_of(weights[name])
+        for index, name in self._names.items():
+            weight = self._weights[name]
+            shape, dtype, _ = form_of(weight)
             # MKLDNN may keep a convolution's arrays in a layout that no view can have.
-            is_plain = len(shape) in (1, 2) and weights[name].handle.gradient.stype == "default"
+            is_plain = len(shape) in (1, 2) and weight.handle.gradient.stype == "default"
             if is_plain and math.prod(shape) <= _SMALL:
                 alike[dtype, unit._get_lr(index), unit._get_wd(index)].append(index)
-        self._pools = [self._pooled(group) for group in alike.values() if len(group) > 2]
+        return list(alike.values())
 
     def _pooled(self, members: list[int]) -> _Pool:
+        """Copy these weights into one vector, and replace each by a view of it."""
         arrays = [self._weights[self._names[index]] for index in members]
         rows = [as_numpy(array).reshape(-1) for array in arrays]
         padded = [np.append(row, np.zeros(-len(row) % _ALIGNMENT, row.dtype)) for row in rows]
-        starts, values = np.cumsum([0, *map(len, padded)]).tolist(), np.concatenate(padded)
-        vectors = [classic(to_mxnet(x, arrays[0].ctx)) for x in (values, np.zeros_like(values))]
-        places = {i: slice(start, start + len(row)) for i, start, row in zip(members, starts, rows)}
-        for array, (index, place) in zip(arrays, places.items()):
+        offsets = np.cumsum([0, *map(len, padded)]).tolist()
+        values = np.concatenate(padded)
+        weights = classic(to_mxnet(values, arrays[0].ctx))
+        gradients = classic(to_mxnet(np.zeros_like(values), arrays[0].ctx))
+        places = {}
+        for index, array, offset, row in zip(members, arrays, offsets, rows):
+            stop = offset + len(row)
+            places[index] = slice(offset, stop)
             form = form_of(array)
-            view, gradient = (x._slice(place.start, place.stop).reshape(form[0]) for x in vectors)
-            view = self._weights[self._names[index]] = in_this_mode(view)
-            view.handle.source, view.handle.form = array.handle.source, form
+            view = in_this_mode(weights._slice(offset, stop).reshape(form[0]))
+            gradient = gradients._slice(offset, stop).reshape(form[0])
+            view.handle.source = array.handle.source
+            view.handle.form = form
             make_variables([view], [gradient])
-        return _Pool(vectors[0], vectors[1], places)
+            self._weights[self._names[index]] = view
+        return _Pool(weights, gradients, places)
 
     def __call__(self, gradients: dict[int, NDArray]) -> None:
         """Update the weights that have a gradient."""
@@ -80,13 +96,15 @@ class Updater:
             else:
                 self._dissolve(pool)
         if pairs:
-            slopes, weights = (list(map(in_this_mode, side)) for side in zip(*pairs.values()))
-            self._update(list(pairs), slopes, weights)
+            grads = [in_this_mode(gradient) for gradient, _ in pairs.values()]
+            weights = [in_this_mode(weight) for _, weight in pairs.values()]
+            self._update(list(pairs), grads, weights)
 
     def _dissolve(self, pool: _Pool) -> None:
-        """A step has missed a member, so each goes on alone, with its part of the state."""
+        """Split a pool and its optimizer state, because a member has got no gradient."""
         self._pools = [other for other in self._pools if other is not pool]
-        states, counts = self._update.states, self.optimizer._index_update_count
+        states = self._update.states
+        counts = self.optimizer._index_update_count
         first = min(pool.places)
         if first not in states:
             return
@@ -94,7 +112,8 @@ class Updater:
         for index, place in pool.places.items():
             shape = self._weights[self._names[index]].shape
             states[index] = map_arrays(partial(_part, place, shape), whole)
-            self._update.states_synced[index], counts[index] = True, counts.get(first, 0)
+            self._update.states_synced[index] = True
+            counts[index] = counts.get(first, 0)
 
 
 def _part(place: slice, shape: tuple[int, ...], vector: NDArray) -> NDArray:
