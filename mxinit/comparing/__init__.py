@@ -1,1 +1,1 @@
-"""Race starts and rates by training them."""
+"""Compare initializations and learning rates by training with them."""

@@ -1,4 +1,4 @@
-"""The starts that `compare` tries, each as a config."""
+"""The initializations that `compare` tries, each as a config."""
 
 from __future__ import annotations
 
@@ -24,7 +24,8 @@ from ..suggesting.keeping import keep_rules, keeps_everything
 from ..suggesting.rescaling import LayerCall, scale_of, unit_variance
 from ..suggesting.suggestion import suggestion
 
-SUGGESTED, AS_IT_IS = "suggest", "as it is"
+SUGGESTED = "suggest"  # the name of the candidate that `suggest` makes
+AS_IT_IS = "as it is"  # the name of the candidate that keeps the present weights
 
 
 def given_inits(inits: Any) -> dict[str, mx.init.Initializer] | None:
@@ -47,29 +48,22 @@ def candidates(
     spare: list[Batch],
     seed: int,
 ) -> dict[str, Callable[[], mx.init.Initializer]]:
-    """For each name, the means to make its config, which keeps what has to be kept."""
+    """For each candidate's name, a function that makes its config. Kept parameters stay kept."""
     rules = keep_rules(context.params, context.kept, context.has_positions)
 
     def keeping(init: mx.init.Initializer) -> mx.init.Initializer:
         return Scheme(rules, init) if rules else init
 
     has_values = all(name in context.held for name in context.replica.weights)
-    own = (
-        {AS_IT_IS: partial(Scheme, default=Keep())}
-        if has_values and not own_candidate(inits or {})
-        else {}
-    )
+    own: dict[str, Callable[[], mx.init.Initializer]] = {}
+    if has_values and not own_candidate(inits or {}):
+        own[AS_IT_IS] = partial(Scheme, default=Keep())
     if inits:
-        return {**{name: partial(keeping, init) for name, init in inits.items()}, **own}
+        given = {name: partial(keeping, init) for name, init in inits.items()}
+        return {**given, **own}
     if own and keeps_everything(context.params, context.kept):
-        return {**own}
-    # The fan-based ones cannot fill a vector, such as a class token, that has no role.
-    vectors = {
-        name: Choice(Normal(0.02), "")
-        for name, p in context.params.items()
-        if p.role == "weight" and len(p.shape or ()) < 2 and not (p.own_init or p.parts)
-    }
-    rules += rules_for(context.params, {n: c for n, c in vectors.items() if n not in context.kept})
+        return own
+    rules += _vector_rules(context)
     found: dict[str, Callable[[], mx.init.Initializer]] = {
         SUGGESTED: partial(suggestion, context, spare, seed),
         "Xavier": partial(keeping, Xavier()),
@@ -79,11 +73,22 @@ def candidates(
     return {**found, **own}
 
 
+def _vector_rules(context: InitContext) -> list[Rule]:
+    """Rules for the vectors without a role, such as a class token, which have no fans."""
+    choices = {}
+    for name, param in context.params.items():
+        is_vector = param.role == "weight" and len(param.shape or ()) < 2
+        if is_vector and not param.own_init and not param.parts and name not in context.kept:
+            choices[name] = Choice(Normal(0.02), "")
+    return rules_for(context.params, choices)
+
+
 def own_candidate(inits: Mapping[str, Any]) -> str | None:
     """The name of the candidate that leaves the weights as they are."""
-    return next(
-        (n for n, init in inits.items() if Keep() in (init, getattr(init, "default", None))), None
-    )
+    for name, init in inits.items():
+        if Keep() in (init, getattr(init, "default", None)):
+            return name
+    return None
 
 
 def _lsuv(context: InitContext, rules: list[Rule], seed: int) -> Scheme:
@@ -99,12 +104,11 @@ def _lsuv(context: InitContext, rules: list[Rule], seed: int) -> Scheme:
         choices = {name: Choice(scaled(Orthogonal(), gains.get(name, 1)), "") for name in names}
         return Scheme(rules + rules_for(params, choices, context.has_positions), Orthogonal())
 
-    def decide(reached: LayerCall) -> dict[str, float]:
-        return (
-            unit_variance(reached, params)[1]
-            if reached.node.weight in layers - set(context.kept)
-            else {}
-        )
+    def decide(call: LayerCall) -> dict[str, float]:
+        if call.node.weight not in layers or call.node.weight in context.kept:
+            return {}
+        _, factors = unit_variance(call, kept=params)  # so that no bias is scaled
+        return factors
 
     context.replica.restart(context.values(scheme({}), seed))
     done = context.rescale(decide)

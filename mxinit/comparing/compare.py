@@ -1,4 +1,4 @@
-"""Train copies of a model, to find the start and the rate that learn best."""
+"""Train copies of a model, to find the initialization and the learning rate that learn best."""
 
 from __future__ import annotations
 
@@ -31,7 +31,8 @@ from .candidates import candidates, given_inits, own_candidate
 from .comparison import Comparison
 from .race import Entry, Race
 
-_USUAL_CANDIDATES, _LEAST_BATCHES = 5, 4
+_USUAL_CANDIDATES = 5  # the number of initializations if the user names none
+_LEAST_BATCHES = 4  # a first epoch with fewer is too short to be used alone
 _PAUSED_TRIALS = 4  # that keep their weights; any other starts over if it is to go on
 
 
@@ -48,50 +49,58 @@ def compare(
     keep: Sequence[str] | None = None,
     seed: int = 0,
 ) -> Comparison:
-    """Train replicas of `model` from several starts and at several rates, for `steps` in all.
+    """Train replicas of `model` with several initializations and learning rates.
 
-    Without a `loss`, the model's loss layers or its outputs are the loss. `inits` maps names to
-    initializers or their JSON; by default they are `suggest`'s scheme, Xavier, Kaiming and LSUV.
-    The present weights always take part. `optimizer` is a name, an Optimizer or a Trainer. Without
-    `rates`, the best one is searched for. What is frozen, loaded or trained, or else the path globs
-    in `keep`, is kept in every start.
+    All trials together take `steps`. Without a `loss`, the model's loss layers or its outputs are
+    the loss. `inits` maps names to initializers or their JSON; by default they are `suggest`'s
+    scheme, Xavier, Kaiming and LSUV. The present weights always take part. `optimizer` is a name,
+    an Optimizer or a Trainer. Without `rates`, the best learning rate is searched for. What is
+    frozen, loaded or trained, or else the path globs in `keep`, is kept in every initialization.
     """
-    target, seed = open_model(model), integer("seed", seed, least=0)
-    given, optimizer_spec = given_inits(inits), OptimizerSpec(target, optimizer, optimizer_params)
+    target = open_model(model)
+    seed = integer("seed", seed, least=0)
+    given = given_inits(inits)
+    optimizer_spec = OptimizerSpec(target, optimizer, optimizer_params)
     rates = _checked_rates(rates)
-    pairs = (len(given) if given else _USUAL_CANDIDATES) * (len(rates) or 4)
+    candidate_count = len(given) if given else _USUAL_CANDIDATES
+    pairs = candidate_count * (len(rates) or 4)
     steps = integer("steps", steps, least=pairs)
     longest = steps // min(pairs, 4)
-    items = read_items(target, batches, loss is not None, longest, 0 if given else MOST_SAMPLES)
+    samples_to_fit = 0 if given else MOST_SAMPLES
+    items = read_items(target, batches, loss is not None, longest, samples_to_fit)
     target = open_ready(model, items[0][0])
-    return _ModelRunner(given, rates, steps, longest, seed).run(
-        target, items, loss, optimizer_spec, keep
-    )
+    runner = _ModelRunner(given, rates, steps, longest, seed)
+    return runner.run(target, items, loss, optimizer_spec, keep)
 
 
 def _checked_rates(rates: Any) -> list[float]:
     if rates is None:
         return []
-    checked = (
-        sorted({number("a rate", rate) for rate in rates}) if hasattr(rates, "__iter__") else []
-    )
+    checked = []
+    if hasattr(rates, "__iter__"):
+        checked = sorted({number("a learning rate", rate) for rate in rates})
     if not checked or checked[0] <= 0:
         raise MxinitError(f"rates must be a list of numbers above 0, not {rates!r}")
     return checked
 
 
 def _first_epoch(batches: list[Batch]) -> list[Batch]:
-    """An endless stream repeats its samples, and then a later batch is not new to a trial."""
+    """The batches before the samples begin to repeat, as those of an endless stream do."""
     seen = SeenRows()
     new = list(takewhile(lambda batch: seen.is_new(arrays_in(batch.inputs)), batches))
     return new if len(new) >= _LEAST_BATCHES else batches
 
 
 class _ModelRunner:
+    """Runs a race on a replica of a model, and trains its trials."""
+
     def __init__(
         self, given: dict[str, Any] | None, rates: list[float], steps: int, longest: int, seed: int
     ) -> None:
-        self._given, self._rates, self._steps, self._longest = given, rates, steps, longest
+        self._given = given
+        self._rates = rates
+        self._steps = steps
+        self._longest = longest
         self._seed = seed
         self._inits: dict[str, Any] = {}
         self._errors: dict[str, str] = {}
@@ -114,30 +123,33 @@ class _ModelRunner:
             self._task = Task(
                 replica, loss, batches, optimizer_spec, self._longest, self._seed, spare
             )
-            for name, make in candidates(
-                self._context, self._given, self._task.spare, self._seed
-            ).items():
+            makers = candidates(self._context, self._given, self._task.spare, self._seed)
+            for name, make in makers.items():
                 try:
                     self._inits[name] = make()
                 except MxinitError as error:
-                    self._inits[name], self._errors[name] = None, str(error)
+                    self._inits[name] = None
+                    self._errors[name] = str(error)
             return self._result(self._winner(optimizer_spec))
 
     def _winner(self, optimizer_spec: OptimizerSpec) -> Trial | None:
         names = [name for name in self._inits if name not in self._errors]
-        rates = self._rates if optimizer_spec.has_rate else self._rates[:1] or [optimizer_spec.rate]
+        rates = self._rates
+        if not optimizer_spec.has_rate:  # then one trial for each initialization is enough
+            rates = rates[:1] or [optimizer_spec.rate]
         own_name = own_candidate(self._inits)
         has_own_rate = not rates or (optimizer_spec.has_rate and optimizer_spec.is_rate_given)
-        own = (
-            Entry(own_name, optimizer_spec.rate if has_own_rate else rates[0]) if own_name else None
-        )
+        own_rate = optimizer_spec.rate if has_own_rate else rates[0]
+        own = Entry(own_name, own_rate) if own_name else None
         self._race = Race(self, names, rates, optimizer_spec.rate, own)
         self._race.errors.update(self._errors)
-        with progress(self._steps, "compare") as self._bar:
+        with progress(self._steps, "compare") as self._progress:
             return self._race.run(self._steps)
 
     def _result(self, winner: Trial | None) -> Comparison:
-        context, task, race = self._context, self._task, self._race
+        context = self._context
+        task = self._task
+        race = self._race
         if not race.trials:
             name, error = next(iter(race.errors.items()))
             raise MxinitError(f"no initialization could be trained. {name}: {error}")
@@ -159,10 +171,11 @@ class _ModelRunner:
         return Comparison(tuple(rows), does_learn, race.used, notes, diagnosis, measures, own)
 
     def _notes(self, winner: Trial | None) -> Iterator[str]:
-        context, spec = self._context, self._task.optimizer_spec
+        context = self._context
+        spec = self._task.optimizer_spec
         if not spec.has_rate:
             yield "This optimizer has no learning rate."
-        elif winner and spec.unit:
+        elif winner and spec.has_divisor:
             yield spec.unit.format(winner.state.divisor).strip()
         for why, count in Counter(context.kept.values()).items():
             yield f"Kept in every candidate: {count} parameters ({why})."
@@ -173,16 +186,16 @@ class _ModelRunner:
         yield from self._race.notes()
 
     def round_length(self, steps: int, is_last: bool) -> int:
-        """Any number of steps for which there are batches."""
+        """`steps`, or the length of the longest trial if that is less."""
         return min(steps, self._longest)
 
     def advance(self, trial: Trial, steps: int) -> int:
-        """Train a trial on. Only the best few of the others keep their weights meanwhile."""
-        self._bar.set_postfix_str(f"{trial.name} at {trial.rate:g}", refresh=False)
+        """Train a trial up to `steps`. Only the best few of the others keep their weights."""
+        self._progress.set_postfix_str(f"{trial.name} at {trial.rate:g}", refresh=False)
         if not trial.state:
             self._task.begin(trial, self._values(trial.name))
         before = len(trial.losses)
-        self._task.advance(trial, steps, self._bar.update)
+        self._task.advance(trial, steps, self._progress.update)
         paused = [
             other for other in self._race.trials.values() if other.state and other is not trial
         ]
@@ -192,6 +205,7 @@ class _ModelRunner:
         return len(trial.losses) - before
 
     def _values(self, name: str) -> dict[str, Any]:
+        """The initial parameters of a candidate. Those of the latest one are cached."""
         if self._drawn[0] != name:
             self._drawn = "", None  # frees them before the next are drawn
             self._drawn = name, self._context.values(self._inits[name], self._seed)

@@ -13,15 +13,19 @@ from ..tables import Table, find, plain
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
-    """One initialization at its best learning rate. Losers stop early, so each `loss` is after its own `steps`."""
+    """One initialization at its best learning rate.
+
+    Losers stop early, so each `loss` is the one after its own `steps`.
+    """
 
     name: str
     init: Any = field(repr=False)  # for mxinit.initialize
     rate: float | None = None
     loss: float | None = None  # the mean training loss over the last 30% of the steps
     steps: int = 0
-    diverges_from: float | None = None  # the lowest higher rate at which it was seen to diverge
-    curves: dict[float, tuple[float, ...]] = field(default_factory=dict, repr=False)  # by rate
+    diverges_from: float | None = None  # the lowest higher learning rate at which it diverged
+    #: The training losses, by learning rate.
+    curves: dict[float, tuple[float, ...]] = field(default_factory=dict, repr=False)
     error: str | None = None  # why it could not be trained
     unseen_loss: float | None = None  # on samples that it had not trained on; it ranks the rows
     rate_factor: float | None = None  # for a script, in the place of `rate`
@@ -53,29 +57,25 @@ class Comparison(Table):
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data for JSON. `pandas.DataFrame(result.to_dict()["rows"])` is the table."""
-        rows = [
-            {
-                **{key: plain(value) for key, value in vars(row).items()},
-                "init": row.init and json.loads(row.init.dumps()),
-                "scores": [{"steps": at, "score": plain(x)} for at, x in row.scores.items()],
-                "curves": [
-                    {"rate": r, "losses": plain(losses)} for r, losses in row.curves.items()
-                ],
-            }
-            for row in self.rows
-        ]
-        diagnosis = self.diagnosis.to_dict() if self.diagnosis else None
-        summary = {"learns": self.learns, "steps": self.steps, "notes": list(self.notes)}
-        summary["result"] = self._headline()
-        return {"best": self.best.name, "rows": rows, **summary, "diagnosis": diagnosis}
+        return {
+            "best": self.best.name,
+            "rows": [_row_as_dict(row) for row in self.rows],
+            "learns": self.learns,
+            "steps": self.steps,
+            "notes": list(self.notes),
+            "result": self._headline(),
+            "diagnosis": self.diagnosis.to_dict() if self.diagnosis else None,
+        }
 
     def _headline(self) -> str:
-        best, own = self.best, self.own
+        best = self.best
+        own = self.own
         if not self.learns:
             return "Nothing learns: no candidate does better than a constant output."
         if own and _is_same_pair(best, own):
-            rivals = len(self.rows) > 1 or len(best.curves) > 1
-            return f"Keep yours: {'no candidate is clearly better' if rivals else 'mxinit cannot tell'}."
+            if len(self.rows) > 1 or len(best.curves) > 1:
+                return "Keep yours: no candidate is clearly better."
+            return "Keep yours: mxinit cannot tell."
         result = f"Best: {best.name}"
         if best.rate:
             result += f", at a learning rate of {best.rate:g}"
@@ -111,11 +111,17 @@ class Comparison(Table):
 
     def _notes(self) -> Sequence[str]:
         findings = self.diagnosis.findings if self.diagnosis else ()
-        return [
-            *(f"{finding.kind}: {finding.message}" for finding in findings),
-            *self.notes,
-            *(f"{row.name} failed: {row.error}" for row in self.rows if row.error),
-        ]
+        causes = [f"{finding.kind}: {finding.message}" for finding in findings]
+        failures = [f"{row.name} failed: {row.error}" for row in self.rows if row.error]
+        return [*causes, *self.notes, *failures]
+
+
+def _row_as_dict(row: Candidate) -> dict[str, Any]:
+    fields = {key: plain(value) for key, value in vars(row).items()}
+    fields["init"] = json.loads(row.init.dumps()) if row.init else None
+    fields["scores"] = [{"steps": at, "score": plain(x)} for at, x in row.scores.items()]
+    fields["curves"] = [{"rate": rate, "losses": plain(x)} for rate, x in row.curves.items()]
+    return fields
 
 
 def _is_same_pair(one: Candidate, other: Candidate) -> bool:

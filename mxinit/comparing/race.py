@@ -16,7 +16,7 @@ from .comparison import Candidate
 
 #: Each round keeps a third of the pairs.
 REDUCTION = 3
-#: That a search for the learning rate usually tries: three that are ten apart, and two between.
+#: The learning rates that a search usually tries: three a factor of ten apart, and two between.
 RATES_PER_SEARCH = 5
 _LEAST_MARGIN = 0.01  # of the user's own score
 
@@ -40,7 +40,7 @@ class Entry:
 
 
 def count_rounds(pairs: int) -> int:
-    """It takes so many until about one is left."""
+    """The number of rounds after which about one of `pairs` is left."""
     return max(round(math.log(pairs, REDUCTION)), 1)
 
 
@@ -48,7 +48,7 @@ class Race:
     """Each round spends an equal share of the budget, evenly over the pairs that are left.
 
     Without `rates`, the first round searches for them from `usual_rate`. The user's `own` pair runs
-    through all rounds as the yardstick, and is beaten only by more than the noise.
+    through all rounds as the reference, and is beaten only by more than the noise.
     """
 
     def __init__(
@@ -90,9 +90,8 @@ class Race:
             if self.own and self.own not in survivors:
                 survivors.append(self.own)
             steps = self._next_length(survivors, steps, rounds_left)
-            for trial in sorted(
-                survivors, key=lambda trial: not trial.state
-            ):  # before it loses that
+            # Trials that still have their state go first, before the runner drops it.
+            for trial in sorted(survivors, key=lambda trial: not trial.state):
                 self._advance(trial, steps)
             leaders = self._ranked(survivors, steps)
         if self.own in leaders and not self._beats_own(leaders[0], steps):
@@ -107,14 +106,15 @@ class Race:
             for rate in self._rates:
                 self._enter(name, steps, rate)
             if not self._rates:
-                searches[name] = search_rate(
-                    partial(self._enter, name, steps), self._usual_rate, steps
-                )
+                trial_at = partial(self._enter, name, steps)
+                searches[name] = search_rate(trial_at, self._usual_rate, steps)
         for name, best in searches.items():
-            for side in (-1, 1) if best else ():
-                self._enter(name, steps, shifted_rate(best or 1, side))
+            if best:
+                self._enter(name, steps, shifted_rate(best, -1))
+                self._enter(name, steps, shifted_rate(best, 1))
 
     def _next_length(self, survivors: list[Trial], steps: int, rounds_left: int) -> int:
+        """The steps that the survivors can reach with the budget of the next round."""
         share = (self._budget - self.used) // rounds_left
         taken = sum(min(len(trial.losses), steps) for trial in survivors if trial.state)
         longer = (share + taken) // max(len(survivors), 1)
@@ -128,7 +128,8 @@ class Race:
         is_new = all(other.name != name for other in self.trials.values())
         if name in self.errors or (self.used + steps > self._budget and not is_new):
             return None
-        trial = self.trials[name, rate] = Trial(name, rate)
+        trial = Trial(name, rate)
+        self.trials[name, rate] = trial
         self._advance(trial, steps)
         if trial.error and is_new:
             self.errors[name] = trial.error
@@ -145,7 +146,7 @@ class Race:
             trial.error = str(error) if isinstance(error, MxinitError) else cause(error)
 
     def _ranked(self, trials: list[Trial], steps: int) -> list[Trial]:
-        """Those that have come so far, best first."""
+        """Note a round of `steps`, and return the trials that have completed it, best first."""
         if steps not in self.rounds:
             self.rounds.append(steps)
         sound = [trial for trial in trials if not trial.error and trial.score(steps) < math.inf]
@@ -157,43 +158,45 @@ class Race:
         leads = np.subtract(self.own.unseen(steps), trial.unseen(steps))
         noise = 2 * leads.std() / math.sqrt(len(leads) - 1) if len(leads) > 1 else 0
         drop = abs(self.own.losses[0] - trial.score(steps))  # a loss may have any offset
-        return bool(
-            leads.mean() > max(noise, _LEAST_MARGIN * min(abs(self.own.score(steps)), drop))
-        )
+        margin = _LEAST_MARGIN * min(abs(self.own.score(steps)), drop)
+        return bool(leads.mean() > max(noise, margin))
 
     def standing(self, trial: Trial) -> tuple[int, float]:
         """A key that puts first the trials that have come furthest, and of those the best."""
         steps = self._last_round_of(trial)
-        return -steps, trial.score(steps) if steps else math.inf
+        score = trial.score(steps) if steps else math.inf
+        return -steps, score
 
     def _last_round_of(self, trial: Trial) -> int:
         return max((steps for steps in self.rounds if trial.score(steps) < math.inf), default=0)
 
     def rows(self, inits: dict[str, Any], winner: Trial | None) -> list[Candidate]:
         """Each initialization at its best learning rate, best first."""
-        best = {}
+        best: dict[str, Trial | None] = {}
         for name in inits:
             trials = [t for t in self.trials.values() if t.name == name and self._last_round_of(t)]
-            best[name] = (
-                winner if winner in trials else min(trials, key=self.standing, default=None)
-            )
+            if winner in trials:
+                best[name] = winner
+            else:
+                best[name] = min(trials, key=self.standing, default=None)
 
-        def place(name: str) -> tuple[Any, ...]:
+        def rank(name: str) -> tuple[Any, ...]:
+            """The winner, then the others by standing, then the diverged, then the failed."""
             trial = best[name]
-            return (
-                (trial is not winner, *self.standing(trial)) if trial else (2, name in self.errors)
-            )
+            if not trial:
+                return 2, name in self.errors
+            group = 0 if trial is winner else 1
+            return (group, *self.standing(trial))
 
-        return [self.row(name, inits[name], best[name]) for name in sorted(inits, key=place)]
+        return [self.row(name, inits[name], best[name]) for name in sorted(inits, key=rank)]
 
     def row(self, name: str, init: Any, trial: Trial | None) -> Candidate:
         """The row of an initialization, for one of its trials."""
         trials = sorted((t for t in self.trials.values() if t.name == name), key=lambda t: t.rate)
-        higher = (
-            t.rate for t in trials if t.has_blown_up and t.rate > (trial.rate if trial else 0)
-        )
+        rate = trial.rate if trial else 0
+        diverging = (t.rate for t in trials if t.has_blown_up and t.rate > rate)
         common: dict[str, Any] = {
-            "diverges_from": next(higher, None),
+            "diverges_from": next(diverging, None),
             "curves": {t.rate: tuple(t.losses) for t in trials if t.losses},
             "error": self.errors.get(name),
         }
