@@ -18,7 +18,12 @@ from .losses import LOSSES
 from .scripts import compare_script, run
 from .signals import Ended
 
-OK, FAILING, BAD_INPUT, INTERRUPTED, CLOSED_PIPE = 0, 1, 2, 130, 141
+# The exit codes.
+OK = 0
+FAILING = 1  # a finding is an error, or no candidate learns
+BAD_INPUT = 2
+INTERRUPTED = 130  # as a shell reports SIGINT
+CLOSED_PIPE = 141  # as a shell reports SIGPIPE
 
 
 class _Parser(argparse.ArgumentParser):
@@ -91,9 +96,9 @@ def _add_run(commands: Any) -> None:
     )
     parser.set_defaults(run=run)
     add = parser.add_argument
-    add("--init", metavar="CONFIG", help="a config to start from, or the word suggest")
+    add("--init", metavar="CONFIG", help="a config to initialize with, or the word suggest")
     add("--out", type=Path, metavar="FILE", help="save that config")
-    add("--rate-factor", type=float, default=1, metavar="F", help="multiplies every rate")
+    add("--rate-factor", type=float, default=1, metavar="F", help="scales every learning rate")
     add("--steps", type=int, metavar="N", help="stop after so many updates")
     add("--json", type=Path, metavar="FILE", help="write the verdict")
     add("--plot", type=Path, metavar="FILE", help="draw the loss and the layers")
@@ -104,13 +109,15 @@ def _add_run(commands: Any) -> None:
 def _add_compare(commands: Any, has_script: bool) -> None:
     parser = commands.add_parser(
         "compare",
-        help="train a SCRIPT.py or a saved model briefly, to find the initializer and learning rate",
+        help="train a SCRIPT.py or a saved model briefly, to find the initializer and "
+        "learning rate",
         description="Train a script briefly, to find its best initializer and learning rate. For a "
         "saved model in place of a script, see: mxinit compare MODEL --help",
         epilog="Exit code: 0 if a candidate learns, 1 if none does, 2 on bad input.",
     )
     parser.set_defaults(run=compare_script if has_script else compare_saved)
-    add, shown = parser.add_argument, "(default: %(default)s)"
+    add = parser.add_argument
+    shown = "(default: %(default)s)"
     add("--init", type=Path, action="append", default=[], metavar="CONFIG", help="a candidate")
     add(
         "--steps",
@@ -122,16 +129,26 @@ def _add_compare(commands: Any, has_script: bool) -> None:
     add("--out", type=Path, default="best-init.json", metavar="FILE", help=f"the winner {shown}")
     add("--plot", type=Path, default="comparison.png", metavar="FILE", help=f"the curves {shown}")
     if has_script:
-        add("--json", action="store_true", help="print JSON in place of text")
-        add = parser.add_mutually_exclusive_group().add_argument
-        add("--maximize", metavar="REGEX", help="its group is a validation figure in the output")
-        add("--minimize", metavar="REGEX", help="the same, where less is better")
-        return _add_script(parser)
+        _add_script_comparison(parser)
+    else:
+        _add_saved_comparison(parser)
+
+
+def _add_script_comparison(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON in place of text")
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--maximize", metavar="REGEX", help="its group is a validation figure in the output")
+    add("--minimize", metavar="REGEX", help="the same, where less is better")
+    _add_script(parser)
+
+
+def _add_saved_comparison(parser: argparse.ArgumentParser) -> None:
     _add_task(parser)
+    add = parser.add_argument
     add("--data", type=Path, action="append", required=True, metavar="NPY", help="once per input")
     add("--optimizer", default="sgd", metavar="NAME", help="any of MXNet's (default: sgd)")
     add("--momentum", type=float, metavar="X", help="(default: the optimizer's; 0 for sgd)")
-    add("--rates", type=_rates, metavar="A,B", help="the rates to try (default: search)")
+    add("--rates", type=_rates, metavar="A,B", help="learning rates to try (default: search)")
     add("--batch-size", type=int, default=32, metavar="N", help="(default: 32)")
     add("--seed", type=int, default=0, metavar="N", help="(default: 0)")
 

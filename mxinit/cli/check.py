@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import mxnet as mx
 
-from ..diagnosis.diagnose import NEEDS_A_LOSS, NEEDS_AN_OPTIMIZER, diagnose
+from ..diagnosis.diagnose import Hints, diagnose_with_hints
 from ..diagnosis.findings import INITIALIZATION_KINDS, Diagnosis
 from ..errors import MxinitError
 from ..initializers.config import load
@@ -20,7 +20,9 @@ from ..suggesting.suggestion import suggest
 from .outputs import check_outputs, write_outputs
 from .saved_model import SavedModel, read_saved_model
 
-_BATCH, _BATCH_VALUES = 256, 1 << 21  # the most samples and values that are run at once
+_BATCH = 256  # the most samples that are run at once
+_BATCH_VALUES = 1 << 21  # the most input values that are run at once
+_HINTS = Hints(without_loss="pass --label and --loss", without_optimizer="run mxinit compare")
 
 
 def check(args: Namespace) -> int:
@@ -30,51 +32,86 @@ def check(args: Namespace) -> int:
     )
     scheme = load(args.init) if args.init else None
     whole = read_saved_model(args, MOST_SAMPLES if args.suggest else _BATCH)
-    is_split = bool(args.data) and len({len(x) for x in whole.data}) == 1
-    rows = max(min(_BATCH, _BATCH_VALUES // whole.data[0][0].size), 8)
-    first, label = (
-        whole.batches(rows)[0]
-        if is_split and len(whole.data[0]) > rows
-        else (whole.data, whole.label)
-    )
-    job = replace(whole, data=first, label=label)
-    net, data = job.net, job.data
-    if job.missing and not (scheme or args.suggest):
+    saved = _with_one_batch(args, whole)
+    if saved.missing and not (scheme or args.suggest):
         raise MxinitError(
             f"{args.params} does not hold all of this model's parameters: it lacks "
-            f"{len(job.missing)}, such as {job.missing[0]}. Add --suggest FILE to get a start "
-            "for those that keeps the rest"
+            f"{len(saved.missing)}, such as {saved.missing[0]}. Add --suggest FILE to get an "
+            "initialization for those that keeps the rest"
         )
 
     mx.random.seed(0)
-    config = None
-    if args.suggest and is_split and len(whole.data[0]) > _BATCH:
-        config = suggest(net, batches=whole.batches(min(rows, 32)), loss=job.loss, keep=args.keep)
-    elif args.suggest:
-        config = suggest(net, *data, label=job.label, loss=job.loss, keep=args.keep)
-    loaded = {n: x.copy() for n, x in open_model(net).values().items()} if config and scheme else {}
-    if scheme or job.missing or not args.params:
-        initialize(net, scheme or Scheme(), *data, seed=0, force=True)
-    results = {"as it is": _diagnosis(job)}
-    if config:
-        open_model(net).write(loaded)
-        initialize(net, config, *data, seed=0, force=True)
-        results["as suggested"] = _diagnosis(job)
+    config = _suggestion(args, whole, saved) if args.suggest else None
+    before, after = _before_and_after(args, saved, scheme, config)
+    results = {"as it is": before}
+    if after:
+        results["as suggested"] = after
     write_outputs(
         args.plot,
         lambda plot: plot.depth(*results.values(), labels=list(results)),
         args.suggest,
         config,
     )
-
-    before, after = results["as it is"], results.get("as suggested")
     if args.json:
-        extra = {"weights": _origin(args, job), "suggested": after.to_dict() if after else None}
+        extra = {"weights": _origin(args, saved), "suggested": after.to_dict() if after else None}
         print(json.dumps({**before.to_dict(), **extra, **before.trace.to_dict()}))
-        return int(not before.ok)
-    shapes = ", ".join(str(x.shape) for x in data)
+    else:
+        _print_text(args, saved, before, after)
+    return int(not before.ok)
+
+
+def _batch_size(whole: SavedModel) -> int:
+    return max(min(_BATCH, _BATCH_VALUES // whole.data[0][0].size), 8)
+
+
+def _can_be_split(args: Namespace, whole: SavedModel) -> bool:
+    """Whether the inputs come from files, and all have the same number of samples."""
+    return bool(args.data) and len({len(array) for array in whole.data}) == 1
+
+
+def _with_one_batch(args: Namespace, whole: SavedModel) -> SavedModel:
+    """The model with only as many samples as are run at once."""
+    size = _batch_size(whole)
+    if not _can_be_split(args, whole) or len(whole.data[0]) <= size:
+        return whole
+    data, label = whole.batches(size)[0]
+    return replace(whole, data=data, label=label)
+
+
+def _suggestion(args: Namespace, whole: SavedModel, saved: SavedModel) -> mx.init.Initializer:
+    """`suggest`, fitted to all samples in `whole` if they are many, or else to `saved`'s batch."""
+    if _can_be_split(args, whole) and len(whole.data[0]) > _BATCH:
+        batches = whole.batches(min(_batch_size(whole), 32))
+        return suggest(saved.net, batches=batches, loss=saved.loss, keep=args.keep)
+    return suggest(saved.net, *saved.data, label=saved.label, loss=saved.loss, keep=args.keep)
+
+
+def _before_and_after(
+    args: Namespace,
+    saved: SavedModel,
+    scheme: mx.init.Initializer | None,
+    config: mx.init.Initializer | None,
+) -> tuple[Diagnosis, Diagnosis | None]:
+    """Diagnose the net with the `scheme` of --init, and then with the suggested `config`."""
+    loaded = {}
+    if config and scheme:  # the scheme overwrites loaded weights that the config may keep
+        loaded = {name: array.copy() for name, array in open_model(saved.net).values().items()}
+    if scheme or saved.missing or not args.params:
+        initialize(saved.net, scheme or Scheme(), *saved.data, seed=0, force=True)
+    before = _diagnosis(saved)
+    if not config:
+        return before, None
+    open_model(saved.net).write(loaded)
+    initialize(saved.net, config, *saved.data, seed=0, force=True)
+    return before, _diagnosis(saved)
+
+
+def _print_text(
+    args: Namespace, saved: SavedModel, before: Diagnosis, after: Diagnosis | None
+) -> None:
+    shapes = ", ".join(str(array.shape) for array in saved.data)
     source = ", ".join(map(str, args.data)) or f"random, of shape {shapes}"
-    print(f"Weights: {_origin(args, job)}\nData: {source}\n\n{before.trace}\n\n{before}")
+    print(f"Weights: {_origin(args, saved)}\nData: {source}\n\n{before.trace}\n\n{before}")
     if before.findings and not args.data:
         print(
             "The data was made up, and may itself be the cause: a model that was trained, or that "
@@ -83,34 +120,31 @@ def check(args: Namespace) -> int:
     if after:
         print(f"\nWrote {args.suggest}. Apply it with mxinit.initialize. With it:\n{after}")
     elif before.findings and before.findings[0].kind in INITIALIZATION_KINDS:
-        print(_offer(job, before, args.keep))
-    return int(not before.ok)
+        print(_offer(saved, before, args.keep))
 
 
-def _offer(job: SavedModel, before: Diagnosis, keep: list[str] | None) -> str:
-    """The options for a config, if one does remove the first finding. This rewrites the net."""
+def _offer(saved: SavedModel, before: Diagnosis, keep: list[str] | None) -> str:
+    """Say whether --suggest would remove the first finding. Trying it overwrites the weights."""
     for option, kept in (("", keep), (" --keep ''", [])):
-        config = suggest(job.net, *job.data, label=job.label, loss=job.loss, keep=kept)
-        initialize(job.net, config, *job.data, seed=0, force=True)
-        if all(finding.kind != before.findings[0].kind for finding in _diagnosis(job).findings):
+        config = suggest(saved.net, *saved.data, label=saved.label, loss=saved.loss, keep=kept)
+        initialize(saved.net, config, *saved.data, seed=0, force=True)
+        if all(finding.kind != before.findings[0].kind for finding in _diagnosis(saved).findings):
             remark = " That drops the loaded weights." if option else ""
             return f"Add --suggest init.json{option} to get a config that removes it.{remark}"
     return "The config of --suggest would not remove it."
 
 
-def _diagnosis(job: SavedModel) -> Diagnosis:
-    """With the command's own arguments in the hints on what was not checked."""
-    found = diagnose(job.net, *job.data, label=job.label, loss=job.loss)
-    hints = {
-        NEEDS_A_LOSS: NEEDS_A_LOSS.replace("label= and loss=", "--label and --loss"),
-        NEEDS_AN_OPTIMIZER: "the learning rate, and whether the net learns: run mxinit compare.",
-    }
-    return replace(found, skipped=tuple(hints.get(check, check) for check in found.skipped))
-
-
-def _origin(args: Namespace, job: SavedModel) -> str:
-    files = " with ".join(str(path) for path in (args.params, args.init) if path)
-    gaps = f"; it has no {', '.join(job.missing[:4])}{', ...' * (len(job.missing) > 4)}"
-    return (
-        files + gaps * bool(job.missing) or "each layer's own initializer, or Gluon's Uniform(0.07)"
+def _diagnosis(saved: SavedModel) -> Diagnosis:
+    return diagnose_with_hints(
+        saved.net, *saved.data, label=saved.label, loss=saved.loss, hints=_HINTS
     )
+
+
+def _origin(args: Namespace, saved: SavedModel) -> str:
+    """Where the weights come from, in words."""
+    origin = " with ".join(str(path) for path in (args.params, args.init) if path)
+    if saved.missing:
+        origin += f"; it has no {', '.join(saved.missing[:4])}"
+    if len(saved.missing) > 4:
+        origin += ", ..."
+    return origin or "each layer's own initializer, or Gluon's Uniform(0.07)"

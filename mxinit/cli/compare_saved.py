@@ -1,4 +1,4 @@
-"""`mxinit compare`: race starts and rates on a saved model, and write the winner."""
+"""`mxinit compare MODEL`: find the best initializer and learning rate for a saved model."""
 
 from __future__ import annotations
 
@@ -22,13 +22,13 @@ def compare_saved(args: Namespace) -> int:
     )
     size = integer("--batch-size", args.batch_size, least=2)
     inits = {str(path): load(path) for path in args.init} or None
-    job = read_saved_model(args, size * args.steps // 4 + MOST_SAMPLES)
-    batches = job.batches(size, args.seed)
-    _require_good_labels(job, size)
+    saved = read_saved_model(args, size * args.steps // 4 + MOST_SAMPLES)
+    batches = saved.batches(size, args.seed)
+    _require_good_labels(saved, size)
     result = compare(
-        job.net,
+        saved.net,
         batches,
-        loss=job.loss,
+        loss=saved.loss,
         inits=inits,
         optimizer=args.optimizer,
         optimizer_params=None if args.momentum is None else {"momentum": args.momentum},
@@ -46,14 +46,14 @@ def compare_saved(args: Namespace) -> int:
     return int(not result.learns)
 
 
-def _require_good_labels(job: SavedModel, size: int) -> None:
-    """MXNet would train on a class that the model lacks without a word, and so would each trial."""
-    if job.label is not None:
-        extremes = [job.label.reshape(len(job.label), -1).max(axis=1).argmax()]
-        extremes += [job.label.reshape(len(job.label), -1).min(axis=1).argmin()]
-        rows = [*extremes, *range(min(size, len(job.label)))]
-        fault = label_fault(
-            open_model(job.net), [x[rows] for x in job.data], job.label[rows], job.loss
-        )
-        if fault:
-            raise MxinitError(fault.message)
+def _require_good_labels(saved: SavedModel, size: int) -> None:
+    """Raise for bad labels. MXNet would silently train on a class that the model lacks."""
+    if saved.label is None:
+        return
+    per_sample = saved.label.reshape(len(saved.label), -1)
+    highest = per_sample.max(axis=1).argmax()
+    lowest = per_sample.min(axis=1).argmin()
+    rows = [highest, lowest, *range(min(size, len(saved.label)))]
+    data = [array[rows] for array in saved.data]
+    if fault := label_fault(open_model(saved.net), data, saved.label[rows], saved.loss):
+        raise MxinitError(fault.message)

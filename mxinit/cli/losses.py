@@ -29,7 +29,7 @@ _OTHER_NAMES = {
 
 
 def loss_named(text: str) -> Loss:
-    """By our name, Gluon's class name, or a common abbreviation."""
+    """The loss for a key of `LOSSES`, a Gluon class name, or a common abbreviation."""
     word = re.sub(r"[-_ ]|loss$", "", text.lower())
     for name, loss in LOSSES.items():
         if word in (name.replace("_", ""), *_OTHER_NAMES.get(name, "").split()):

@@ -22,11 +22,12 @@ from ..checkpoint import Checkpoint
 from ..errors import MxinitError, cause, located, nearest
 from ..graph.nodes import KINDS, Node, from_json, to_json, upstream, variable_attrs
 from ..model import open_model
-from ..param import role_from_name
+from ..param import Layer, Param, role_from_name
 from ..replica import describe
 
 MAX_SYMBOL_BYTES = 256 << 20
-MAX_BATCH_VALUES, _MOST_HELD_VALUES = 1 << 28, 1 << 24
+MAX_BATCH_VALUES = 1 << 28  # a larger batch is refused
+_MOST_HELD_VALUES = 1 << 24  # of a larger file, only some rows are read
 
 
 def load_model(source: str) -> tuple[gluon.Block, list[Node], Node | None]:
@@ -38,22 +39,18 @@ def load_model(source: str) -> tuple[gluon.Block, list[Node], Node | None]:
     if not path.exists() and path.suffix != ".json" and path.name == source:
         return _from_zoo(source), [], None
     with located(source):
-        graph, loss_layer = _read_graph(path), None
+        graph = _read_graph(path)
         try:
             if "is_np_shape" in (graph.get("attrs") or {}):
                 mx.npx.set_np()
-            _refuse_unreadable(graph)
-            graph = json.loads(
-                to_json(mx.sym.load_json(json.dumps(graph, ensure_ascii=False)))
-            )  # upgrades an old one
-            # Training operators such as SoftmaxOutput would ask for a label.
-            for head in graph["heads"]:
-                last = graph["nodes"][head[0]]
-                if KINDS.get(last["op"]) == "loss":
-                    head[:] = last["inputs"][0]
-                    loss_layer = Node(last["op"], last["name"], last.get("attrs", {}))
-            inputs = _inputs(upstream(from_json(graph, ())))
-            symbol = mx.sym.load_json(json.dumps(graph, ensure_ascii=False))
+            _refuse_inference_operators(graph)
+            _refuse_bad_indices(graph)
+            graph = json.loads(to_json(_symbol_of(graph)))  # upgrades an old format
+            loss_layer = _remove_loss_layers(graph)
+            nodes = upstream(from_json(graph, ()))
+            inputs = _inputs(nodes)
+            _note_vocabularies(nodes)
+            symbol = _symbol_of(graph)
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # about input types that it cannot infer
                 block = gluon.SymbolBlock(symbol, [mx.sym.var(node.name) for node in inputs])
@@ -67,9 +64,8 @@ def load_model(source: str) -> tuple[gluon.Block, list[Node], Node | None]:
 
 def exported_params(source: str) -> list[Path]:
     """The parameter files beside a symbol file."""
-    return sorted(
-        map(Path, glob.glob(f"{glob.escape(source.removesuffix('-symbol.json'))}-*.params"))
-    )
+    prefix = glob.escape(source.removesuffix("-symbol.json"))
+    return sorted(map(Path, glob.glob(f"{prefix}-*.params")))
 
 
 def _from_zoo(name: str) -> gluon.Block:
@@ -92,61 +88,93 @@ def _read_graph(path: Path) -> dict[str, Any]:
     return graph
 
 
-def _refuse_unreadable(graph: dict[str, Any]) -> None:
-    """MXNet follows a bad index into a crash, and cannot differentiate its inference operators."""
-    nodes = graph["nodes"]
-    for node in nodes:
+def _symbol_of(graph: dict[str, Any]) -> mx.sym.Symbol:
+    return mx.sym.load_json(json.dumps(graph, ensure_ascii=False))
+
+
+def _remove_loss_layers(graph: dict[str, Any]) -> Node | None:
+    """Cut off outputs such as SoftmaxOutput, which would ask for a label. Returns the last."""
+    loss_layer = None
+    for head in graph["heads"]:
+        last = graph["nodes"][head[0]]
+        if KINDS.get(last["op"]) == "loss":
+            head[:] = last["inputs"][0]
+            loss_layer = Node(last["op"], last["name"], last.get("attrs", {}))
+    return loss_layer
+
+
+def _refuse_inference_operators(graph: dict[str, Any]) -> None:
+    """Raise for a quantized or fused operator, which MXNet cannot differentiate."""
+    for node in graph["nodes"]:
         if re.match(r"_sg_|_FusedOp|_TensorRT|_CachedOp|.*[qQ]uantiz|.*intgemm", node["op"]):
             raise MxinitError(
                 f"it is quantized or fused for inference ({node['op']}), and cannot be trained: "
                 "give the export that it was made from"
             )
-    reads = [(s, place) for place, node in enumerate(nodes) for s in node["inputs"]]
-    reads += [(head, len(nodes)) for head in graph["heads"]]
-    reads += [([place, 0], len(nodes)) for place in graph.get("arg_nodes", ())]
-    if not all(0 <= source[0] < limit and source[1] >= 0 for source, limit in reads):
+
+
+def _refuse_bad_indices(graph: dict[str, Any]) -> None:
+    """Raise for a reference to a missing node or output, on which MXNet would crash."""
+    nodes = graph["nodes"]
+    # Each reference is [node, output, ...], and is paired with the bound on its node's index.
+    references = [(source, place) for place, node in enumerate(nodes) for source in node["inputs"]]
+    references += [(head, len(nodes)) for head in graph["heads"]]
+    references += [([place, 0], len(nodes)) for place in graph.get("arg_nodes", ())]
+    if not all(0 <= source[0] < limit and source[1] >= 0 for source, limit in references):
         raise IndexError("it refers to a node that it does not have")
-    later = [source for source, _ in reads if source[1]]
-    if later:
-        safe = json.loads(json.dumps(graph, ensure_ascii=False))
-        for place, node in enumerate(safe["nodes"]):
-            node.update(name=str(place), inputs=[[s[0], 0, 0] for s in node["inputs"]])
-        safe["heads"] = [[head[0], 0, 0] for head in graph["heads"]]
-        counts = Counter(
-            out.name
-            for out in mx.sym.load_json(json.dumps(safe, ensure_ascii=False)).get_internals()
-        )
-        for place, output, *_ in later:
-            if output >= counts[str(place)]:
-                raise IndexError(
-                    f"it reads output {output} of {nodes[place]['name']}, which has none"
-                )
+    later_outputs = [source for source, _ in references if source[1]]
+    if not later_outputs:
+        return
+    counts = _output_counts(graph)
+    for place, output, *_ in later_outputs:
+        if output >= counts[str(place)]:
+            raise IndexError(f"it reads output {output} of {nodes[place]['name']}, which has none")
+
+
+def _output_counts(graph: dict[str, Any]) -> Counter[str]:
+    """How many outputs each node has, by its index as a string."""
+    # A copy that reads only first outputs is safe for MXNet to load.
+    safe = json.loads(json.dumps(graph, ensure_ascii=False))
+    for place, node in enumerate(safe["nodes"]):
+        node.update(name=str(place), inputs=[[source[0], 0, 0] for source in node["inputs"]])
+    safe["heads"] = [[head[0], 0, 0] for head in graph["heads"]]
+    return Counter(output.name for output in _symbol_of(safe).get_internals())
 
 
 def _inputs(nodes: list[Node]) -> list[Node]:
-    """The variables that are data: `data`, `data0` and so on, then the others in graph order.
-
-    One that an Embedding reads learns its `input_dim`.
-    """
-    operands = {node.inputs[0] for node in nodes if node.inputs} | {
-        source for node in nodes if node.op not in KINDS for source in node.inputs
-    }
+    """The variables that are data: `data`, `data0` and so on, then the others in graph order."""
+    operands = _operands(nodes)
     variables = [node for node in nodes if node.op == "null"]
     numbered = [node for node in variables if re.fullmatch(r"data\d*", node.name)]
     inputs = sorted(numbered, key=lambda node: (len(node.name), node.name))
+    parameter_attrs = {"__lr_mult__", "__init__"}
+    if numbered:
+        parameter_attrs.add("__shape__")
     for node in variables:
         role = role_from_name(node.name, declared=False)
-        free = role == "weight" and not node.name.endswith("weight") and node in operands
-        declared = {"__lr_mult__", "__init__", *["__shape__"] * bool(numbered)} & node.attrs.keys()
-        if (free or role == "input") and not declared and node not in numbered:
+        is_operand = role == "weight" and not node.name.endswith("weight") and node in operands
+        is_parameter = not parameter_attrs.isdisjoint(node.attrs)
+        if (is_operand or role == "input") and not is_parameter and node not in numbered:
             inputs.append(node)
+    if not inputs:
+        raise MxinitError("the symbol has no input")
+    return inputs
+
+
+def _operands(nodes: list[Node]) -> set[Node]:
+    """The nodes that are read as data: a layer's first input, or any of another operator's."""
+    operands: set[Node] = set()
+    for node in nodes:
+        operands.update(node.inputs[:1] if node.op in KINDS else node.inputs)
+    return operands
+
+
+def _note_vocabularies(nodes: list[Node]) -> None:
+    """Copy each Embedding's `input_dim` to the nodes that feed it, for `_vocabulary` to read."""
     for node in nodes:
         if node.kind == "embedding":
             for source in upstream(node.inputs[:1]):
                 source.attrs = {**source.attrs, "input_dim": node.attrs["input_dim"]}
-    if not inputs:
-        raise MxinitError("the symbol has no input")
-    return inputs
 
 
 def load_params(
@@ -170,25 +198,39 @@ def load_params(
             f"{path} does not hold this model's parameters. A symbol needs the file that was "
             "exported with it"
         )
-    misfits = [p for n, p in params.items() if n in found and p.known and found[n].shape != p.shape]
-    for param in misfits:
-        if not param.layer or found[param.name].shape[1:] != param.sizes[1:]:
-            shapes = ", ".join(str(array.shape) for array in batch)
-            raise MxinitError(
-                f"{path} has {param.path} of shape {found[param.name].shape}, but on data of "
-                f"shape {shapes} the model needs {param.shape}"
-            )
-    resized = {param.layer for param in misfits}
+    resized = _resized_layers(params, found, path, batch)
     found = {name: array for name, array in found.items() if params[name].layer not in resized}
-    for name, param in block.collect_params().items():
-        if name in found:
-            param.cast(found[name].dtype)
-    open_model(block).write({name: to_mxnet(array) for name, array in found.items()})
+    _write_with_dtypes(block, found)
     return [param.path for name, param in params.items() if name not in found]
 
 
+def _resized_layers(
+    params: dict[str, Param], saved: dict[str, Any], path: Path, batch: Sequence[np.ndarray]
+) -> set[Layer]:
+    """The layers that were saved with another number of units. Any other mismatch raises."""
+    resized = set()
+    for name, param in params.items():
+        if name not in saved or not param.known or saved[name].shape == param.shape:
+            continue
+        if not param.layer or saved[name].shape[1:] != param.sizes[1:]:
+            shapes = ", ".join(str(array.shape) for array in batch)
+            raise MxinitError(
+                f"{path} has {param.path} of shape {saved[name].shape}, but on data of "
+                f"shape {shapes} the model needs {param.shape}"
+            )
+        resized.add(param.layer)
+    return resized
+
+
+def _write_with_dtypes(block: gluon.Block, arrays: dict[str, Any]) -> None:
+    for name, param in block.collect_params().items():
+        if name in arrays:
+            param.cast(arrays[name].dtype)
+    open_model(block).write({name: to_mxnet(array) for name, array in arrays.items()})
+
+
 def rows_that_fit(path: Path) -> int:
-    """How many rows of a .npy file to hold at most, for their size."""
+    """How many rows of a .npy file fit into the memory that is set aside for a batch."""
     try:
         whole = np.lib.format.open_memmap(path, mode="r")
         return max(_MOST_HELD_VALUES // whole[0].size, 32)
@@ -196,10 +238,11 @@ def rows_that_fit(path: Path) -> int:
         return 2
 
 
-def load_batch(path: Path, like: Node | None, most_rows: int) -> tuple[np.ndarray, int]:
-    """At most so many rows of a .npy file, from all over it, and how many it has.
+def load_batch(path: Path, variable: Node | None, most_rows: int) -> tuple[np.ndarray, int]:
+    """Read at most `most_rows` random rows of a .npy file. Returns them, and the file's row count.
 
-    They depend only on that number, so that labels stay with their data. Nothing is unpickled.
+    The choice of rows depends only on the two counts, so that labels stay with their data. Nothing
+    is unpickled. `variable` is the model's input that the rows are for.
     """
     with located(str(path)):
         try:
@@ -209,7 +252,8 @@ def load_batch(path: Path, like: Node | None, most_rows: int) -> tuple[np.ndarra
         if whole.dtype.kind not in "biuf":
             raise MxinitError(f"holds {whole.dtype}, not real numbers")
         _check_shape((min(len(whole), 2), *whole.shape[1:]) if whole.shape else ())
-        count, row_bytes = len(whole), whole[0].nbytes
+        count = len(whole)
+        row_bytes = whole[0].nbytes
         rows = (
             random.Random(0).sample(range(count), most_rows) if count > most_rows else range(count)
         )
@@ -223,17 +267,17 @@ def load_batch(path: Path, like: Node | None, most_rows: int) -> tuple[np.ndarra
             batch = np.array(whole[list(rows)])
         if not np.isfinite(batch).all():
             raise MxinitError("holds NaN or infinity")
-        tokens = _vocabulary(like)
+        tokens = _vocabulary(variable)
         if tokens and batch.max() >= tokens:  # MXNet would clip them without a word
             raise MxinitError(f"holds token {batch.max()}, but the Embedding has {tokens} rows")
     return batch, count
 
 
-def random_batch(shape: Sequence[int], like: Node | None, seed: int) -> np.ndarray:
+def random_batch(shape: Sequence[int], variable: Node | None, seed: int) -> np.ndarray:
     """Standard normal values, or token numbers for an input that an Embedding reads."""
     _check_shape(shape)
     stream = np.random.RandomState(seed)
-    tokens = _vocabulary(like)
+    tokens = _vocabulary(variable)
     return stream.randint(tokens, size=shape) if tokens else stream.standard_normal(shape)
 
 

@@ -28,7 +28,7 @@ from ..watching.watch import Watch
 from .outputs import check_outputs, write_outputs
 from .signals import ended_by_signals
 
-_CERTAIN = 3  # steps in a row whose loss is not finite
+_NON_FINITE_STEPS = 3  # after so many non-finite losses in a row, the user is told at once
 
 
 def run(args: Namespace) -> int:
@@ -40,16 +40,20 @@ def run(args: Namespace) -> int:
         raise MxinitError("--out saves the config of --init, and there is none")
     check_outputs(args.plot, args.json, args.script, [args.init])
     check_outputs(None, args.out, args.script, [args.init, args.json, args.plot])
-    plot, report = (path and path.absolute() for path in (args.plot, args.json))  # it may chdir
+    # The script may change the working directory.
+    plot = _absolute(args.plot)
+    report = _absolute(args.json)
     say = _printer()
     init = _initializer(args, say)
 
     def warn_of_nan(step: Step) -> None:
-        if step.run.non_finite_steps == _CERTAIN:
+        if step.run.non_finite_steps == _NON_FINITE_STEPS:
             say(f"error: {step.run.run.noticed['non_finite'].message}")
 
     with ExitStack() as files:
-        writer = args.tensorboard and files.enter_context(_writer(args.tensorboard.absolute()))
+        writer = None
+        if args.tensorboard:
+            writer = files.enter_context(_writer(args.tensorboard.absolute()))
         watch = Watch(writer=writer)
         if plot or writer:  # a curve needs points, also in a short run
             watch.schedule.share_for_traces = 0.5
@@ -70,8 +74,15 @@ def run(args: Namespace) -> int:
     return code or int(not result.ok)
 
 
+def _absolute(path: Path | None) -> Path | None:
+    return path.absolute() if path else None
+
+
 def _with_commands(result: Diagnosis, args: Namespace) -> tuple[Diagnosis, list[str]]:
-    """The verdict with the line to type for each remedy, and those lines, which a table wraps."""
+    """Add to each finding the command that applies its remedy.
+
+    The commands are also returned as lines of their own, because the table wraps them.
+    """
     findings = []
     lines: dict[str, None] = {}
     for finding in result.findings:
@@ -91,15 +102,19 @@ def _command(args: Namespace, init: Any, rate_factor: float) -> str:
     if rate_factor != 1:
         words += ["--rate-factor", f"{rate_factor:g}"]
     if init == "suggest":
-        words += ["--allow-network"] if args.allow_network else []
-        words += ["--no-isolation"] if args.no_isolation else []
+        if args.allow_network:
+            words.append("--allow-network")
+        if args.no_isolation:
+            words.append("--no-isolation")
     return shlex.join([*words, *_words(args)])
 
 
 def _initializer(args: Namespace, say: Callable[[str], None]) -> Any:
     """What `--init` names. It is saved if `--out` asks for that."""
+    if not args.init:
+        return None
     if args.init != "suggest":
-        init = args.init and load(args.init)
+        init = load(args.init)
     else:
         script = _script(args)
         with ended_by_signals(), located("--init suggest ran the script as a trial"):
@@ -128,7 +143,7 @@ def _printer() -> Callable[[str], None]:
 
 @contextmanager
 def _without_logging() -> Iterator[None]:
-    """The handlers are the script's, and matplotlib would fill them."""
+    """Turn logging off for a while, so that matplotlib does not write to the script's log."""
     before = logging.root.manager.disable
     logging.disable()
     try:

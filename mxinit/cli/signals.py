@@ -22,10 +22,11 @@ def _end(number: int, _: object) -> NoReturn:
 
 @contextmanager
 def ended_by_signals() -> Iterator[None]:
-    """A signal that is ignored, as under `nohup`, stays so."""
+    """Raise `Ended` on SIGTERM or SIGHUP. A signal that is ignored, as under `nohup`, stays so."""
     with ExitStack() as undo:
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGTERM, signal.SIGHUP):
                 if signal.getsignal(number) == signal.SIG_DFL:
-                    undo.callback(signal.signal, number, signal.signal(number, _end))
+                    previous = signal.signal(number, _end)
+                    undo.callback(signal.signal, number, previous)
         yield

@@ -9,7 +9,8 @@ from typing import Any
 from ..recording.trace import Trace
 from ..tables import Table, plain
 
-ERROR, WARNING = "error", "warning"
+ERROR = "error"
+WARNING = "warning"
 
 _OF_THE_UNITS = ("duplicate_units", "dead_units", "saturated")
 _OF_THE_SIGNAL = (*_OF_THE_UNITS, "exploding_signal", "collapsed", "vanishing_signal")
@@ -17,8 +18,9 @@ _OF_THE_GRADIENT = ("exploding_gradient", "vanishing_gradient")
 #: The findings about the layers that a better initialization can mend.
 INITIALIZATION_KINDS = (*_OF_THE_SIGNAL, *_OF_THE_GRADIENT)
 SIGNAL_LOST = (*_OF_THE_UNITS, "collapsed", "vanishing_signal")
-#: Those that only training can grade.
+#: The findings whose severity only training can decide.
 SUSPECTED_KINDS = (*INITIALIZATION_KINDS, "high_loss")
+RATE_KINDS = ("rate_too_high", "rate_too_low")
 LOOP_KINDS = ("piled_gradient", "fixed_statistics", "ordered_batches")
 # Causes come before what may follow from them.
 _TIERS = (
@@ -69,7 +71,7 @@ class Finding:
     message: str
     step: int | None = None
     source: str | None = None  # of `non_finite`: "data", "layer" or "loss"
-    #: What a copy was seen to be cured by: `init`, None or "suggest", and a `rate_factor`.
+    #: The change that made a copy learn: `init`, None or "suggest", and a `rate_factor`.
     remedy: dict[str, Any] | None = field(default=None, hash=False)
 
 
@@ -94,8 +96,9 @@ class Diagnosis(Table):
         return {"ok": self.ok, "findings": plain(self.findings), **remarks}
 
     def _columns(self) -> Sequence[str]:
-        in_a_run = any(finding.step is not None for finding in self.findings)
-        return ("severity", "kind", *["step"] * in_a_run, "layer", "message")
+        if any(finding.step is not None for finding in self.findings):
+            return ("severity", "kind", "step", "layer", "message")
+        return ("severity", "kind", "layer", "message")
 
     def _cells(self) -> Sequence[Sequence[Any]]:
         return [[getattr(found, column) for column in self._columns()] for found in self.findings]
@@ -114,7 +117,7 @@ class Diagnosis(Table):
         elif self.findings and not self.trace.layers:
             return []
         elif self.findings:
-            verdict = "It may train, but slowly or only at a well-chosen rate."
+            verdict = "It may train, but slowly or only at a well-chosen learning rate."
         return [
             f"{verdict} {self.summary}".strip(),
             *(f"Not checked: {check}" for check in self.skipped),
@@ -124,34 +127,44 @@ class Diagnosis(Table):
 def ranked(found: Iterable[Finding], trace: Trace) -> tuple[Finding, ...]:
     """One finding of each kind, causes first, without those that another one explains."""
     place = {layer.name: position for position, layer in enumerate(trace.layers)}
-    tier: dict[str, float] = {kind: level for level, kinds in enumerate(_TIERS) for kind in kinds}
     by_kind: dict[str, Finding] = {}
     for finding in sorted(found, key=lambda f: (f.severity != ERROR, place.get(f.layer, 0))):
         by_kind.setdefault(finding.kind, finding)
     kept = [f for f in by_kind.values() if f.remedy or not _is_explained(f, by_kind, place)]
-    for kind, causes in _SYMPTOMS_OF.items():
-        if (
-            kind in by_kind
-            and by_kind[kind].severity == ERROR
-            and by_kind.keys().isdisjoint(causes)
-        ):
-            tier[kind] = 0.5
-    if "non_finite" in by_kind and getattr(by_kind.get("high_loss"), "remedy", None):
-        tier["high_loss"] = tier["non_finite"] - 0.5
-    if "non_finite" in by_kind and by_kind["non_finite"].source == "data":
-        tier["non_finite"] = -1
+    tier = _tiers(by_kind)
     return tuple(sorted(kept, key=lambda f: (tier[f.kind], f.severity != ERROR)))
+
+
+def _tiers(by_kind: dict[str, Finding]) -> dict[str, float]:
+    """The sort key of each kind: its level in `_TIERS`, or an earlier one if it is a cause here."""
+    tier: dict[str, float] = {kind: level for level, kinds in enumerate(_TIERS) for kind in kinds}
+    for kind, causes in _SYMPTOMS_OF.items():
+        is_error = kind in by_kind and by_kind[kind].severity == ERROR
+        if is_error and by_kind.keys().isdisjoint(causes):
+            tier[kind] = 0.5
+    if "non_finite" in by_kind:
+        if "high_loss" in by_kind and by_kind["high_loss"].remedy:
+            tier["high_loss"] = tier["non_finite"] - 0.5
+        if by_kind["non_finite"].source == "data":
+            tier["non_finite"] = -1
+    return tier
 
 
 def _is_explained(finding: Finding, others: dict[str, Finding], place: dict[str, int]) -> bool:
     causes = [others[kind] for kind in _EXPLAINED_BY.get(finding.kind, ()) if kind in others]
     if any(cause.severity == ERROR or finding.severity != ERROR for cause in causes):
         return True
-    if finding.kind not in _OF_THE_SIGNAL:
-        return False
+    return finding.kind in _OF_THE_SIGNAL and _follows_signal_error(finding, others, place)
+
+
+def _follows_signal_error(
+    finding: Finding, others: dict[str, Finding], place: dict[str, int]
+) -> bool:
     # Once the signal has gone wrong, what follows says nothing new. A layer and the activation
     # right after it count as one place for the state of its units.
-    here = place.get(finding.layer, 0) - (finding.kind in ("dead_units", "saturated"))
+    here = place.get(finding.layer, 0)
+    if finding.kind in ("dead_units", "saturated"):
+        here -= 1
     for other in others.values():
         if other is not finding and other.kind in _OF_THE_SIGNAL and other.severity == ERROR:
             there = place.get(other.layer, 0)

@@ -1,4 +1,4 @@
-"""The course of a run, in bounded memory: its loss, its traces and its updates."""
+"""The history of a training run, in bounded memory: its losses, traces and weight updates."""
 
 from __future__ import annotations
 
@@ -21,11 +21,13 @@ _MEASURED_VALUES = 1 << 14  # of a parameter
 
 
 class History:
-    """`losses` at `steps`. In a long run, each is the mean of several."""
+    """The loss curve, as `losses` at `steps`. In a long run, each point averages several steps."""
 
     def __init__(self) -> None:
-        self.steps, self.losses = list[int](), list[float]()
-        self._width, self._filled = 1, 1
+        self.steps: list[int] = []
+        self.losses: list[float] = []
+        self._width = 1  # how many steps a point averages
+        self._filled = 1  # how many of them the last point has so far
 
     def add(self, step: int, loss: float) -> None:
         """Take in the loss of a step."""
@@ -34,7 +36,8 @@ class History:
             self.losses[-1] += (loss - self.losses[-1]) / self._filled
             return
         if len(self.steps) == _MOST_POINTS:
-            self.steps, self._width = self.steps[::2], 2 * self._width
+            self.steps = self.steps[::2]
+            self._width = 2 * self._width
             self.losses = [(a + b) / 2 for a, b in zip(self.losses[::2], self.losses[1::2])]
         self.steps.append(step)
         self.losses.append(loss)
@@ -44,13 +47,15 @@ class History:
         """The mean over the last 30% of the run."""
         return mean(self.losses[window(len(self.losses))])
 
-    def summary(self, constant: float | None) -> str:
-        """How far the loss has fallen."""
+    def summary(self, baseline_loss: float | None) -> str:
+        """A sentence on how far the loss has fallen, beside the loss of a constant output."""
         if len(self.losses) < 2:
             return ""
-        end = mean(self.losses[-max(len(self.losses) // 10, 1) :])
-        beside = "" if constant is None else f"; a constant output has {constant:.3g}"
-        return f"By step {self.steps[-1]}, the loss went from {self.losses[0]:.3g} to {end:.3g}{beside}."
+        final = mean(self.losses[-max(len(self.losses) // 10, 1) :])
+        text = f"By step {self.steps[-1]}, the loss went from {self.losses[0]:.3g} to {final:.3g}"
+        if baseline_loss is None:
+            return f"{text}."
+        return f"{text}; a constant output has {baseline_loss:.3g}."
 
 
 class TraceBuffer:
@@ -59,15 +64,19 @@ class TraceBuffer:
     def __init__(self, most: int, writer: Any) -> None:
         if writer is not None and not hasattr(writer, "add_histogram_raw"):
             raise MxinitError(f"writer must be a SummaryWriter of tensorboardX, not {writer!r}")
-        self.traces, self._most, self._writer = list[Trace](), most, writer
-        self._count, self._stride = 0, 1
+        self.traces: list[Trace] = []
+        self._most = most
+        self._writer = writer
+        self._count = 0
+        self._stride = 1
 
     def add(self, trace: Trace) -> None:
-        """When the buffer is full, every other trace is dropped."""
+        """Append a trace. When the buffer is full, every other trace is dropped."""
         if (self._count - 1) % self._stride:
             self.traces.pop()  # it was there only as the latest
         if len(self.traces) >= self._most - 1:
-            self.traces[:], self._stride = self.traces[::2], 2 * self._stride
+            self.traces[:] = self.traces[::2]
+            self._stride = 2 * self._stride
         self.traces.append(trace)
         self._count += 1
         if self._writer:
@@ -83,7 +92,7 @@ class TraceBuffer:
 
 
 class UpdateMeter:
-    """Some values of each parameter before a step, to measure that step by."""
+    """Keeps a sample of each parameter's values, to measure how far a later step moves them."""
 
     def __init__(self, model: Any) -> None:
         self._model = open_model(model)
@@ -92,25 +101,26 @@ class UpdateMeter:
 
     def _values(self) -> dict[str, np.ndarray]:
         mx.nd.waitall()  # a running MKLDNN deconvolution has its weight transposed in place
-        arrays = ((name, x.asnumpy().reshape(-1)) for name, x in self._model.held().items())
-        return {
-            name: evenly_spaced(x, _MEASURED_VALUES).copy()
-            for name, x in arrays
-            if x.dtype.kind == "f"
-        }
+        sampled = {}
+        for name, array in self._model.held().items():
+            values = array.asnumpy().reshape(-1)
+            if values.dtype.kind == "f":
+                sampled[name] = evenly_spaced(values, _MEASURED_VALUES).copy()
+        return sampled
 
     def has_changed(self) -> bool:
-        """Whether a parameter has changed since then. Running statistics do in any pass."""
-        now, params = self._values(), self._model.declared()
+        """Whether a trainable parameter has changed. Running statistics do not count."""
+        now = self._values()
+        params = self._model.declared()
         trainable = (name for name in self._before if params[name].trainable)
         return not all(np.array_equal(now[n], self._before[n], equal_nan=True) for n in trainable)
 
     def updates(self) -> dict[str, float]:
-        """The RMS of each parameter's change since then, over its own."""
+        """The RMS of each parameter's change, divided by the RMS that the parameter had."""
         now = self._values()
+        updates = {}
         with np.errstate(all="ignore"):
-            return {
-                name: root_mean_square(now[name] - old) / size
-                for name, old in self._before.items()
-                if (size := root_mean_square(old))
-            }
+            for name, old in self._before.items():
+                if size := root_mean_square(old):
+                    updates[name] = root_mean_square(now[name] - old) / size
+        return updates

@@ -9,7 +9,8 @@ from itertools import takewhile
 
 import numpy as np
 
-from ..graph.nodes import WEIGHTED, upstream
+from ..graph.graph import Graph
+from ..graph.nodes import WEIGHTED, Node, upstream
 from ..recording.record import Recording
 from ..recording.trace import LayerStats, Trace
 from ..replica import Replica
@@ -22,63 +23,66 @@ class Inspection:
     """A replica with its present weights, on one batch. `skipped` says what cannot be checked."""
 
     def __init__(self, replica: Replica, batch: Batch, loss: Loss | None) -> None:
-        self.replica, self.batch, self.loss, self.own_loss = replica, batch, loss, loss is None
-        self.seen = Recording(replica, batch, loss)
-        self.trace = self.seen.trace
+        self.replica = replica
+        self.batch = batch
+        self.loss = loss
+        self.own_loss = loss is None
+        self.recording = Recording(replica, batch, loss)
+        self.trace = self.recording.trace
         self.skipped: list[str] = []
         self.paths = [SignalPath(names, self.trace, batch.is_varied) for names in self.trace.paths]
 
     @cached_property
     def loss_analysis(self) -> LossAnalysis | None:
-        """The end of the net, if there is a loss."""
-        if self.trace.loss is None or not self.seen.has_heads:
+        """The analysis of the last layers and the loss, or None without a loss."""
+        if self.trace.loss is None or not self.recording.has_heads:
             return None
-        return LossAnalysis(self.replica, self.batch, hybridized(self.loss), self.seen)
+        return LossAnalysis(self.replica, self.batch, hybridized(self.loss), self.recording)
 
 
 class SignalPath:
-    """The layers on the way to one output. The last weighted one may be zero on purpose.
+    """The layers on the way to one output, up to the first whose values are not finite.
 
-    `body` has those before it, less pooling, which averages signal away by design, and less those
-    whose scale a norm layer undoes.
+    `output_layers` are the last weighted layer, which may be zero on purpose, and those after it.
+    `hidden` are those before it. `body` is `hidden` without pooling and softmax, which shrink the
+    signal by design, and without the layers whose scale a norm layer undoes.
     """
 
     def __init__(self, names: Sequence[str], trace: Trace, is_varied: bool) -> None:
-        self.trace, self.is_varied = trace, is_varied
-        self.layers = list(takewhile(lambda x: math.isfinite(x.std), (trace[n] for n in names)))
+        self.trace = trace
+        self.is_varied = is_varied
+        layers = (trace[name] for name in names)
+        self.layers = list(takewhile(lambda layer: math.isfinite(layer.std), layers))
         weighted = [place for place, layer in enumerate(self.layers) if layer.kind in WEIGHTED]
-        end = weighted[-1] if weighted else len(self.layers)
-        self.hidden, self.tail = self.layers[:end], self.layers[end:]
+        last_weighted = weighted[-1] if weighted else len(self.layers)
+        self.hidden = self.layers[:last_weighted]
+        self.output_layers = self.layers[last_weighted:]
         self.body = [
             x for x in self.hidden if x.kind not in ("pool", "softmax") and not x.feeds_norm
         ]
 
     def signal(self, layer: LayerStats) -> float:
-        """What the layer says about the input, as far as the batch can show that."""
+        """The layer's std across samples, or its overall std if the batch cannot show that."""
         return layer.signal if self.is_varied and layer.signal is not None else layer.std
 
 
 class LossAnalysis:
     """The last layers, what follows them, and the loss."""
 
-    def __init__(self, replica: Replica, batch: Batch, loss: Loss | None, seen: Recording) -> None:
-        self.batch, self.trace, self.names = batch, seen.trace, seen.names
+    def __init__(
+        self, replica: Replica, batch: Batch, loss: Loss | None, recording: Recording
+    ) -> None:
+        self.batch = batch
+        self.trace = recording.trace
+        self.names = recording.names
         graph = replica.graph
-        self.heads = [node for node in graph.heads if node in seen.names]
-        read = set(upstream(self.heads))
-        labels = [node for node in graph.flow if node.op == "null" and node not in read]
-        after = graph.downstream(self.heads) - graph.downstream(labels)  # the rest is the loss
-        activations = [node for node in after if node.kind in ("activation", "softmax")]
-        #: The last activations, if any come after the last layers.
-        inner = set(upstream(source for node in activations for source in node.inputs))
-        self.activations = [
-            node for node in graph.flow if node in activations and node not in inner
-        ]
+        self.heads = [node for node in graph.heads if node in recording.names]
+        self.activations = _last_activations(graph, self.heads)
         self.bounds = {node: node.curve.bounds for node in self.activations if node.curve}
         self.bounds.update({n: (0, 1) for n in graph.outputs if n.op == "LogisticRegressionOutput"})
         self.probe = LossProbe(replica, batch, loss, self.heads)
         self._probe_from = partial(LossProbe, replica, batch, loss)
-        self.layer = seen.names[self.heads[-1]]
+        self.layer = recording.names[self.heads[-1]]
 
     @cached_property
     def free(self) -> LossProbe:
@@ -93,13 +97,23 @@ class LossAnalysis:
 
     @cached_property
     def is_offset(self) -> bool:
-        """Whether the loss is above a constant's more for the outputs' level than their spread."""
+        """Whether the outputs' mean, more than their spread, puts the loss above the baseline."""
         level = self.probe.loss({n: np.full(x.shape, x.mean()) for n, x in self.probe.now.items()})
         return level > ((self.trace.loss or 0) + self.constant[1]) / 2
 
     def above_a_constant(self, times: float) -> float:
-        """The loss that lies above a constant output's by so many times that."""
+        """The loss that exceeds the best constant output's by `times` the size of that loss."""
         constant = self.constant[1]
         # A likelihood can be near zero or below it, without being small.
         has_a_scale = self.batch.label is not None and constant > 0
         return constant + times * (constant if has_a_scale else max(abs(constant), 1))
+
+
+def _last_activations(graph: Graph, heads: list[Node]) -> list[Node]:
+    """The final activations between the last layers and the loss, if there are any."""
+    before = set(upstream(heads))
+    labels = [node for node in graph.flow if node.op == "null" and node not in before]
+    after = graph.downstream(heads) - graph.downstream(labels)  # the rest is the loss
+    activations = [node for node in after if node.kind in ("activation", "softmax")]
+    inner = set(upstream(source for node in activations for source in node.inputs))
+    return [node for node in graph.flow if node in activations and node not in inner]

@@ -35,11 +35,12 @@ class ActivationRecorder:
         self, model: Any, every: int = 1, *, writer: Any = None, max_traces: int = 500
     ) -> None:
         open_model(model)  # refuses what is not a model now, and not in the middle of training
-        self.model, self.every = model, integer("every", every, least=1)
+        self.model = model
+        self.every = integer("every", every, least=1)
         self._run = Run(integer("max_traces", max_traces, least=4), writer)
         self._steps = 0
         self._failure = ""
-        self._before: UpdateMeter | None = None  # at the last trace, until the step after it
+        self._update_meter: UpdateMeter | None = None  # at the last trace, until the step after it
         self._waiting: Sample | None = None
         self._unhook: Callable[[], None] = lambda: None
 
@@ -61,22 +62,26 @@ class ActivationRecorder:
             raise MxinitError(
                 f"nothing was recorded: {self._failure or 'the recorder has not observed a batch'}"
             )
-        failure = self._failure and f"Some batches could not be recorded: {self._failure}"
+        failure = f"Some batches could not be recorded: {self._failure}" if self._failure else ""
         return replace(judge(self._run.outcome()), failure=failure)
 
     def observe(self, *data: Any, label: Any = None, loss: Loss | None = None) -> None:
         """Count one training step, and record `data` if it is due. A failure is only a warning."""
         self._collect()
         self._unhook()
-        if self._before:
-            self._run.add_updates(self._steps - 1, self._before.updates(), self._before.weights)
-            self._before = None
-        step, self._steps = self._steps, self._steps + 1
+        if self._update_meter:
+            self._run.add_updates(
+                self._steps - 1, self._update_meter.updates(), self._update_meter.weights
+            )
+            self._update_meter = None
+        step = self._steps
+        self._steps += 1
         if step % self.every:
             return
         data = tuple(own_batch(x) if is_data_batch(x) else x for x in data)
         data, label = map_arrays(lambda array: array.copy(), (data, label))
-        self._waiting, model = Sample(self.model, data, label, loss, step), open_model(self.model)
+        self._waiting = Sample(self.model, data, label, loss, step)
+        model = open_model(self.model)
         if not step and model.is_deferred():
             # Finishing the initialization now would change the order of the user's random draws.
             self._unhook = self.model.register_forward_hook(lambda *_: self._collect()).detach
@@ -84,17 +89,20 @@ class ActivationRecorder:
             self._collect()
 
     def _collect(self) -> None:
-        sample, self._waiting, run = self._waiting, None, self._run
+        sample = self._waiting
+        self._waiting = None
+        run = self._run
         if not sample:
             return
         try:
             open_ready(self.model, sample.data)
             trace = run.add_trace(sample)
-            run.step, sample.value = sample.step, trace.loss
+            run.step = sample.step
+            sample.value = trace.loss
             run.add_sample(sample)
             if trace.loss is not None:
                 run.losses.add(sample.step, trace.loss)
-            self._before = UpdateMeter(self.model)
+            self._update_meter = UpdateMeter(self.model)
         except Exception as error:  # whatever it is, the training that we watch has to go on
             if not self._failure:
                 warnings.warn(

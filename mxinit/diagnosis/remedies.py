@@ -23,7 +23,8 @@ from ..training.trials import Trial, search_rate
 
 #: A net with this share of the possible gain cannot do twice as well.
 GOOD_GAIN = 0.5
-_OWN, _SUGGESTED = "as it is", "suggest"
+_OWN = "as it is"  # the trial with the net's own weights
+_SUGGESTED = "suggest"  # the trial with the weights of `mxinit.suggest`
 _NEARLY_AS_GOOD = 0.75  # of the best gain; then the smaller change is preferred
 
 
@@ -41,11 +42,14 @@ class Remedy:
     loss: float
     gain: float
     drops_loaded_weights: bool
-    needs_its_rate: bool = True  # or else the change of initialization alone was enough
+    needs_its_rate: bool = True  # false if the change of initialization alone was enough
 
 
 class Remedies:
-    """Trials from the replica's present weights. They end at `deadline`, by `time.monotonic`."""
+    """Trains copies of the replica with other initializations and learning rates.
+
+    Trials raise `OutOfTime` after `deadline`, which is a value of `time.monotonic`.
+    """
 
     def __init__(
         self, task: Task, batch: Batch, loss: Loss | None, deadline: float = math.inf
@@ -60,17 +64,17 @@ class Remedies:
 
     @cached_property
     def as_it_is(self) -> Trial:
-        """The copy that follows no advice."""
+        """The trial with the net's own weights and learning rate."""
         return self._trial(_OWN, 1, self.task.steps)
 
     @cached_property
     def own_gain(self) -> float:
-        """That copy's gain."""
+        """The gain of the trial `as_it_is`."""
         return self.task.gain(self.as_it_is)
 
     @cached_property
     def fits_its_one_batch(self) -> bool:
-        """One batch may be too few samples to learn from, but any sound net can fit it."""
+        """Whether there is only one batch and the unchanged net fits it, as any sound net can."""
         return self.task.is_one_batch and learns(self.task.gain(self.as_it_is, on_training=True))
 
     def find(self, least_gain: float, doubts_initialization: bool) -> Remedy | None:
@@ -92,7 +96,7 @@ class Remedies:
         return replace(chosen, needs_its_rate=not is_init_enough)
 
     def _tried(self, doubts_initialization: bool) -> Iterator[Remedy]:
-        """The likeliest first."""
+        """Train a copy with each change in turn, the most promising change first."""
         changes = [(_SUGGESTED, False), (_OWN, True)]
         if not doubts_initialization:
             changes.reverse()
@@ -104,6 +108,7 @@ class Remedies:
                 yield self._remedy(name, factor)
 
     def _better_factor(self, name: str) -> float | None:
+        """The best factor on the learning rate, or None if no other learning rate is better."""
         if not self.task.optimizer_spec.has_rate:
             return None
         steps = max(self.task.steps // 4, 1)

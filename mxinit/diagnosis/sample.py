@@ -25,7 +25,10 @@ from .inspection import Inspection
 
 @dataclass
 class Sample:
-    """`value` is the loss before the step. Without a `snapshot`, the present weights are meant."""
+    """A batch with its model and loss. `value` is the loss before the step.
+
+    `snapshot` holds the weights of that step. Without one, the model's present weights are used.
+    """
 
     model: Any
     data: Sequence[Any]
@@ -45,7 +48,7 @@ class Sample:
         return self if self.snapshot else replace(self, snapshot=open_model(self.model).snapshot())
 
     def on_the_host(self) -> Sample:
-        """The sample with its arrays in the host's memory, of which there is more."""
+        """The sample with its arrays in CPU memory, which is more plentiful than a GPU's."""
 
         def moved(value: Any) -> Any:
             if not is_data_batch(value):
@@ -73,17 +76,16 @@ class Sample:
 
     @contextmanager
     def replica(self) -> Iterator[tuple[Replica, Batch]]:
-        """A replica of the model, and the batch as that takes it."""
+        """A replica of the model, and the batch converted for it."""
         with Replica(self.snapshot or open_model(self.model)) as replica:
             yield replica, replica.batch(self.data, self.label)
 
     @in_worker
     def examined(self, checks: Any) -> tuple[Trace, list[Finding]]:
-        """Its trace, and what `checks` find."""
+        """Run the batch on a replica. Returns the trace, and what `checks` find."""
         with self.replica() as (replica, batch):
             inspection = Inspection(replica, batch, self.loss)
             found = ranked(findings_of(inspection, checks), inspection.trace)
             self.foreign = replica.blocks.foreign
-            return replace(inspection.trace, step=self.step), [
-                replace(f, step=self.step) for f in found
-            ]
+            trace = replace(inspection.trace, step=self.step)
+            return trace, [replace(finding, step=self.step) for finding in found]

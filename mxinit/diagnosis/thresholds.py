@@ -1,42 +1,62 @@
-"""The numbers at which the checks name a cause. None was chosen on the workloads set aside."""
+"""The thresholds of the checks. None was tuned on the held-out workloads.
 
-# The signal is the std across samples. "At the end" is just before the last weighted layer.
-LEAST_SIGNAL, HOPELESS_SIGNAL = 0.003, 1e-4  # from a warning, and from an error
-MOST_SIGNAL, HOPELESS_GROWTH = 40, 300
+Beyond a `LEAST_` or `MOST_` threshold there is a finding. Beyond a `HOPELESS_` one it is an error.
+"""
+
+# The signal is the std across samples. It is judged just before the last weighted layer.
+LEAST_SIGNAL = 0.003
+HOPELESS_SIGNAL = 1e-4
+MOST_SIGNAL = 40
+HOPELESS_GROWTH = 300
 LEAST_SHARE = 0.01  # of the signal in the values' RMS
 LEAST_TOKEN_SHARE = 0.03  # of the std across positions in the values' RMS
 
+# Shares of a layer's units or values.
 MOST_DEAD = 0.85
 MOST_SATURATED = 0.5
 HOPELESS_SATURATED = 0.7
 MOST_COPIES = 0.5
-MOST_LEAN, LEAN_BY_CHANCE = 0.5, 6  # a weight's mean: over its std, and in standard errors
-MOST_OF_ONE_FEATURE, HOPELESS_ONE_FEATURE = 0.99, 0.997  # its share in the variation at the end
 
-# The gradient's norm at the start, over that at the end.
+MOST_LEAN = 0.5  # a weight's mean, over its std
+LEAN_BY_CHANCE = 6  # a weight's mean, in standard errors
+MOST_OF_ONE_FEATURE = 0.99  # one feature's share in the variation of the last hidden layer
+HOPELESS_ONE_FEATURE = 0.997
+
+# The gradient's norm at the first layer, over that at the last hidden layer.
 LEAST_GRADIENT = 0.003
 MOST_GRADIENT = 100
-MOST_NORMALIZED_GRADIENT = 1000
+MOST_NORMALIZED_GRADIENT = 1000  # in a net with norm layers
 
-# What a first layer reads.
-LEAST_INPUT, MOST_INPUT = 0.01, 20  # its RMS
+# The input of a first layer.
+LEAST_INPUT = 0.01  # its RMS
+MOST_INPUT = 20  # its RMS
 MOST_FEATURE_RATIO = 30  # the largest feature's scale over the smallest's, leaving out the rarest
 MOST_OFFSET = 10  # the features' means over their variation
 
-# The loss at the start may lie above that of the best constant output by this many times it.
-HIGH_LOSS, HOPELESS_LOSS = 4, 150
-FAR_LABELS = 40  # the distance from the output at which a bias no longer gets there
+# The initial loss may lie above that of the best constant output by this many times it.
+HIGH_LOSS = 4
+HOPELESS_LOSS = 150
+
+FAR_LABELS = 40  # a distance between labels and output that is too far for a bias to learn
 MOST_FLOOR = 0.3  # the share of the possible drop in loss that the last activation may withhold
 MOST_FLOOR_OF_A_CLIP = 0.03  # the same, for a rectifier below which the loss would go on falling
 
-# The order along an axis of the data: in standard deviations above chance, and over the other's.
-CLEAR_ORDER, ORDER_RATIO = 10, 3
+# How strongly neighbours along an axis of the data depend on each other.
+CLEAR_ORDER = 10  # in standard deviations above chance
+ORDER_RATIO = 3  # relative to the other axis
 
-WAKING_RATE = 0.01  # of Adam, which in two steps gets as far as a run does in twenty
-LEAST_WAKING_STEPS, MOST_WAKING_STEPS = 3, 12
+# The brief training that shows whether weights without a gradient get one later.
+WAKING_RATE = 0.01  # Adam's learning rate, at which two steps go as far as twenty usual ones
+LEAST_WAKING_STEPS = 3
+MOST_WAKING_STEPS = 12
 
-# A run: the size of a weight's update in one step, over the size of the weight.
-LEAST_UPDATE, SLOW_UPDATE, HEALTHY_UPDATE, MOST_UPDATE, WILD_UPDATE = 1e-6, 5e-5, 1e-3, 0.02, 0.1
+# The size of a weight's update in one step, over the size of the weight.
+LEAST_UPDATE = 1e-6  # too small in any run
+SLOW_UPDATE = 5e-5  # too small in a run that has stalled
+HEALTHY_UPDATE = 1e-3
+MOST_UPDATE = 0.02  # too large in a run that has gone wrong
+WILD_UPDATE = 0.1  # too large in any run
+
 LEAST_STEPS_TO_STALL = 100  # before that, a run may just not have begun to learn
 MOST_ORDER = 6  # the variance between batches, over that between random ones
 MOST_SCALE = 2.5  # the factor between the inputs' spread in training and outside it

@@ -1,4 +1,4 @@
-"""The one judge, of `diagnose` with an optimizer, of a watch and of a recorder.
+"""Turns the outcome of a run into a Diagnosis, for `diagnose`, a watch and a recorder alike.
 
 Checks name causes. Advice on the initialization or the learning rate is a fact only if a copy that
 follows it has twice the run's gain: how far the loss on new samples lies below a constant output's.
@@ -7,16 +7,25 @@ follows it has twice the run's gain: how far the loss on new samples lies below 
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from ..recording.trace import Trace
 from ..training.baseline import learns
 from . import thresholds as limit
-from .findings import ERROR, LOOP_KINDS, SUSPECTED_KINDS, WARNING, Diagnosis, Finding, ranked
+from .findings import (
+    ERROR,
+    LOOP_KINDS,
+    RATE_KINDS,
+    SUSPECTED_KINDS,
+    WARNING,
+    Diagnosis,
+    Finding,
+    ranked,
+)
 from .remedies import GOOD_GAIN, OutOfTime, Remedies, Remedy
 
 BY_HEART = "whether the net learns more than this batch by heart: pass batches=."
-_UNTRIED = " This advice is untried."
-_NO_CURE = " But no other initialization or learning rate did clearly better."
+_DID_BETTER = "other initialization or learning rate did clearly better"
 
 
 @dataclass
@@ -36,7 +45,7 @@ class Outcome:
 
     @property
     def learns(self) -> bool:
-        """Whether the gain is clearly above none."""
+        """Whether the gain is clearly above zero."""
         return self.gain is not None and learns(self.gain)
 
     @property
@@ -50,6 +59,11 @@ class Outcome:
         """Whether another initialization or learning rate could double the gain."""
         has_room = self.gain is not None and self.gain < GOOD_GAIN
         return has_room and not any(map(_is_beyond_remedy, self.findings))
+
+    @property
+    def last_layer(self) -> str:
+        """The layer to name in a finding about the run as a whole."""
+        return self.trace.layers[-1].name if self.trace.layers else "loss"
 
 
 def judge(outcome: Outcome, remedies: Remedies | None = None) -> Diagnosis:
@@ -83,54 +97,75 @@ def _graded(fault: Finding, outcome: Outcome) -> Finding:
     return fault
 
 
-def _untried_advice(outcome: Outcome, skipped: list[str], remark: str = _UNTRIED) -> list[Finding]:
+def _untried_advice(outcome: Outcome, skipped: list[str]) -> list[Finding]:
+    """The advice that follows from the symptoms alone. What stays open is added to `skipped`."""
     if outcome.learns or any(f.kind == "no_learning" for f in outcome.findings):
         return []
-    found = [replace(f, message=f.message + remark) for f in outcome.symptoms]
+    found = [replace(f, message=f"{f.message} This advice is untried.") for f in outcome.symptoms]
     if outcome.steps < limit.LEAST_STEPS_TO_STALL and not outcome.has_blown_up:
-        found = [f if f.kind.startswith("rate") else replace(f, severity=WARNING) for f in found]
+        found = [f if f.kind in RATE_KINDS else replace(f, severity=WARNING) for f in found]
     if found or outcome.gain is None:
         return found
     if not outcome.has_failed:
         skipped.append("whether the net learns, as the run does not show that yet.")
         return []
-    return [_no_learning(outcome, "Let mxinit compare try other initializations and rates.")]
+    advice = "Let mxinit compare try other initializations and learning rates."
+    return [_no_learning(outcome, advice)]
 
 
-def _no_learning(outcome: Outcome, more: str) -> Finding:
+def _no_learning(outcome: Outcome, advice: str) -> Finding:
     message = (
         f"After {outcome.steps} steps, the loss is no lower than a constant output's. Check that "
-        f"the labels belong to their samples. {more}"
+        f"the labels belong to their samples. {advice}"
     )
-    return Finding("no_learning", WARNING, _last_layer(outcome), 0, message, outcome.first_step)
+    return Finding("no_learning", WARNING, outcome.last_layer, 0, message, outcome.first_step)
 
 
 def _tried_advice(outcome: Outcome, remedies: Remedies, skipped: list[str]) -> list[Finding] | None:
-    """None if the trials say nothing about the run."""
+    """The advice that trials support, or None if they say nothing about the run."""
     assert outcome.gain is not None
     doubts = [finding for finding in outcome.findings if finding.kind in SUSPECTED_KINDS]
     try:
-        # A copy that learns as it is shows that the run was just short, or that its loop is to blame.
+        # If an unchanged copy learns, the run was just short, or its loop is to blame.
         gain = max(outcome.gain, remedies.own_gain)
     except OutOfTime:
         skipped.append("other initializations and learning rates, as there was no time for trials.")
         return None
-    is_by_heart = remedies.task.may_be_by_heart
-    remedy = None
-    if gain < GOOD_GAIN and not (is_by_heart and learns(gain)):
-        remedy = remedies.find(2 * gain, bool(doubts))
-    if remedy and not learns(gain) and remedies.fits_its_one_batch and not doubts:
-        skipped.append(BY_HEART)  # the other copy may have had luck
-        return []
+    remedy = _remedy_that_doubles(gain, remedies, bool(doubts))
     if remedy:
+        if not learns(gain) and remedies.fits_its_one_batch and not doubts:
+            skipped.append(BY_HEART)  # the other copy may have had luck
+            return []
         return _cured(outcome, remedies, remedy, doubts, WARNING if learns(gain) else ERROR)
     if remedies.was_cut_short:
         skipped.append("some initializations and learning rates, as the time for trials was up.")
-    if learns(gain) or remedies.was_cut_short or outcome.has_blown_up:
         return None
-    found = [replace(f, severity=WARNING, message=f.message + _NO_CURE) for f in doubts]
-    more = "Or pass batches=, as one may be too few." if remedies.task.is_one_batch else ""
-    return found or [_no_learning(outcome, f"{_NO_CURE.replace(' But no', 'No')} {more}".strip())]
+    if learns(gain) or outcome.has_blown_up:
+        return None
+    return _uncured(outcome, remedies, doubts)
+
+
+def _remedy_that_doubles(
+    gain: float, remedies: Remedies, doubts_initialization: bool
+) -> Remedy | None:
+    """Search for a change that doubles `gain`, where that is possible and would mean something."""
+    learns_by_heart = remedies.task.may_be_by_heart and learns(gain)
+    if gain < GOOD_GAIN and not learns_by_heart:
+        return remedies.find(2 * gain, doubts_initialization)
+    return None
+
+
+def _uncured(outcome: Outcome, remedies: Remedies, doubts: list[Finding]) -> list[Finding]:
+    """The warnings for a net that does not learn, and that no trial has helped."""
+    if doubts:
+        return [
+            replace(doubt, severity=WARNING, message=f"{doubt.message} But no {_DID_BETTER}.")
+            for doubt in doubts
+        ]
+    advice = f"No {_DID_BETTER}."
+    if remedies.task.is_one_batch:
+        advice += " Or pass batches=, as one may be too few."
+    return [_no_learning(outcome, advice)]
 
 
 def _cured(
@@ -138,25 +173,39 @@ def _cured(
 ) -> list[Finding]:
     """The findings that a remedy has proved, and the other doubts as warnings."""
     proof = _proof(remedies, remedy)
-    tried = {"init": "suggest" if remedy.suggests else None, "rate_factor": remedy.rate_factor}
-    # `--init suggest` would keep the weights that this copy has dropped.
-    proved = {"severity": severity, "remedy": None if remedy.drops_loaded_weights else tried}
-    general = "no_learning" if severity == ERROR else "slow_learning"
-    cause = Finding(general, severity, _last_layer(outcome), remedy.loss, proof, outcome.first_step)
-    found = []
+    kind = "no_learning" if severity == ERROR else "slow_learning"
+    general = Finding(kind, severity, outcome.last_layer, remedy.loss, proof, outcome.first_step)
+    proved = []
+    unproved = []
     if remedy.suggests and doubts:
-        found.append(replace(doubts[0], message=f"{doubts[0].message} {proof}"))
+        proved.append(replace(doubts[0], message=f"{doubts[0].message} {proof}"))
+        unproved = [replace(doubt, severity=WARNING) for doubt in doubts[1:]]
     if remedy.needs_its_rate:
-        kind = "rate_too_high" if remedy.rate_factor < 1 else "rate_too_low"
-        measured = next((f for f in outcome.symptoms if f.kind == kind), None)
-        step = measured.step if measured else outcome.first_step
-        found.append(replace(cause, kind=kind, value=remedy.rate, step=step))
-    others = [replace(f, severity=WARNING) for f in doubts[1:]] if remedy.suggests else []
-    return [replace(f, **proved) for f in found or [cause]] + others  # type: ignore[arg-type]
+        proved.append(_wrong_rate(outcome, remedy, general))
+    if not proved:
+        proved.append(general)
+    options = _options_of(remedy)
+    return [replace(finding, severity=severity, remedy=options) for finding in proved] + unproved
+
+
+def _wrong_rate(outcome: Outcome, remedy: Remedy, general: Finding) -> Finding:
+    """The `general` finding, narrowed to a learning rate that is too high or too low."""
+    kind = "rate_too_high" if remedy.rate_factor < 1 else "rate_too_low"
+    step = next((f.step for f in outcome.symptoms if f.kind == kind), outcome.first_step)
+    return replace(general, kind=kind, value=remedy.rate, step=step)
+
+
+def _options_of(remedy: Remedy) -> dict[str, Any] | None:
+    """The options of `mxinit run` that apply the remedy, if there are any."""
+    if remedy.drops_loaded_weights:  # `--init suggest` would keep them
+        return None
+    return {"init": "suggest" if remedy.suggests else None, "rate_factor": remedy.rate_factor}
 
 
 def _proof(remedies: Remedies, remedy: Remedy) -> str:
-    own, spec = remedies.as_it_is, remedies.task.optimizer_spec
+    """A sentence that compares the copy that got the remedy with the unchanged one."""
+    own = remedies.as_it_is
+    spec = remedies.task.optimizer_spec
     changes = []
     if remedy.suggests:
         keep = " with keep=[]" if remedy.drops_loaded_weights else ""
@@ -169,7 +218,3 @@ def _proof(remedies: Remedies, remedy: Remedy) -> str:
         f"In {remedies.task.steps} steps, a copy {' and '.join(changes)} got to a loss of "
         f"{remedy.loss:.3g}, where one without that change {as_it_is}.{unit}"
     )
-
-
-def _last_layer(outcome: Outcome) -> str:
-    return outcome.trace.layers[-1].name if outcome.trace.layers else "loss"

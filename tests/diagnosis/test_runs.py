@@ -89,8 +89,8 @@ ZERO_HEAD = mxinit.Scheme([mxinit.Rule(mxinit.Constant(0), path="2.*")], Kaiming
     ("settings", "kind", "words"),
     [
         ({"label": SHUFFLED}, "no_learning", "labels belong"),
-        ({"learning_rate": 1e-4}, "rate_too_low", "times the rate"),
-        ({"name": "adam", "learning_rate": 1e-6}, "rate_too_low", "times the rate"),
+        ({"learning_rate": 1e-4}, "rate_too_low", "times the learning rate"),
+        ({"name": "adam", "learning_rate": 1e-6}, "rate_too_low", "times the learning rate"),
         ({"wd": 0.5}, "no_learning", "Weight decay"),
         ({"part": slice(2), "init": ZERO_HEAD}, "no_gradient", "2.weight has a gradient"),
     ],

@@ -13,19 +13,33 @@ Check = Callable[[Inspection], Optional[Finding]]
 
 #: These read only the trace, so they cost nothing.
 TRACE_CHECKS: Sequence[Check] = (
-    *(signal.duplicate_units, signal.dead_units, signal.saturated, signal.exploding_signal),
-    *(signal.collapsed, signal.alike_tokens, signal.constant_output, signal.vanishing_signal),
-    *(signal.gradient_through_depth, values.non_finite),
+    signal.duplicate_units,
+    signal.dead_units,
+    signal.saturated,
+    signal.exploding_signal,
+    signal.collapsed,
+    signal.alike_tokens,
+    signal.constant_output,
+    signal.vanishing_signal,
+    signal.gradient_through_depth,
+    values.non_finite,
 )
 #: These make sense also where values are not finite, as they may name the reason.
 INPUT_CHECKS: Sequence[Check] = (
-    *(values.unscaled_input, labels.bad_label, signal.exploding_signal, values.non_finite),
+    values.unscaled_input,
+    labels.bad_label,
+    signal.exploding_signal,
+    values.non_finite,
     wiring.fixed_statistics,
 )
 ALL: Sequence[Check] = (
     *dict.fromkeys((*TRACE_CHECKS, *INPUT_CHECKS)),
-    *(labels.limited_output, labels.high_loss, signal.one_feature),
-    *(wiring.mixed_samples, wiring.recurs_across_samples, wiring.no_gradient),
+    labels.limited_output,
+    labels.high_loss,
+    signal.one_feature,
+    wiring.mixed_samples,
+    wiring.recurs_across_samples,
+    wiring.no_gradient,
 )
 
 

@@ -8,7 +8,7 @@ from statistics import median
 from mxnet import gluon
 
 from ...model.gluon import is_drawn
-from ...recording.trace import Trace
+from ...recording.trace import ParamStats, Trace
 from .. import thresholds as limit
 from ..findings import ERROR, WARNING, Finding
 
@@ -38,15 +38,15 @@ def small_updates(updates: Updates, layer: str, has_stalled: bool) -> Finding | 
     message = (
         f"A step changes the weights by at most {largest:.2g} of their size, where about "
         f"{limit.HEALTHY_UPDATE:g} is usual. Use about "
-        f"{limit.HEALTHY_UPDATE / (largest or 1e-8):.0e} times the rate, or check its schedule "
-        "and the batch size given to trainer.step."
+        f"{limit.HEALTHY_UPDATE / (largest or 1e-8):.0e} times the learning rate, or check its "
+        "schedule and the batch size given to trainer.step."
     )
     severity = WARNING if largest > limit.LEAST_UPDATE else ERROR
     return Finding("rate_too_low", severity, layer, largest, message, updates[0][0])
 
 
 def decayed(before: Trace, after: Trace) -> Finding | None:
-    """Weights that have shrunk all over the net. Ask only of a run that does not learn."""
+    """Weights that have shrunk all over the net. Call this only for a run that does not learn."""
     sizes = {p.name: p.std for p in before.params if p.trainable and p.std and p.role == "weight"}
     shares = [param.std / sizes[param.name] for param in after.params if param.name in sizes]
     if not (shares and 1 - median(shares) > limit.MOST_SHRINKAGE):
@@ -74,14 +74,13 @@ def runaway(first: Trace, last: Trace, updates: Updates) -> Finding | None:
 
 
 def idle_weights(first: Trace, last: Trace, updates: Updates) -> Finding | None:
-    """Weights that have a gradient, and still are what they were."""
-    before = {param.name: (param.mean, param.std) for param in first.params}
+    """Weights that have a gradient, but have not changed between the two traces."""
     weights = [param for param in last.params if param.grad_norm and param.role == "weight"]
-    idle = [param for param in weights if before.get(param.name) == (param.mean, param.std)]
+    idle = _unchanged(weights, first)
     others_move = any(size > limit.LEAST_UPDATE for _, size in updates)
     if len(updates) < 2 or not idle or not (others_move or idle == weights):
         return None
-    heads = [param for param in idle if param.layer and last[param.layer].is_head]
+    heads = _of_last_layers(idle, last)
     named = (heads or idle)[0]
     message = (
         f"{named.path} has a gradient, but has not changed since step {first.step}. Check that "
@@ -93,8 +92,17 @@ def idle_weights(first: Trace, last: Trace, updates: Updates) -> Finding | None:
     return Finding("no_gradient", severity, layer, len(idle), message, first.step)
 
 
+def _unchanged(params: list[ParamStats], earlier: Trace) -> list[ParamStats]:
+    before = {param.name: (param.mean, param.std) for param in earlier.params}
+    return [param for param in params if before.get(param.name) == (param.mean, param.std)]
+
+
+def _of_last_layers(params: list[ParamStats], trace: Trace) -> list[ParamStats]:
+    return [param for param in params if param.layer and trace[param.layer].is_head]
+
+
 def unregistered_layers(foreign: Collection[gluon.Parameter], step: int | None) -> Finding | None:
-    """Layers that get a gradient and stay as they were drawn, as the net does not hold them."""
+    """Layers that get a gradient but no update, because they are not children of the net."""
     has_gradient = (p for p in foreign if p._data and p._data[0]._fresh_grad and not p._trainer)
     names = sorted(param.name for param in has_gradient if is_drawn(param))
     if not names:
