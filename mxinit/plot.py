@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import math
 import zlib
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import matplotlib.figure
 import numpy as np
 
-from .comparing.comparison import Comparison
+from .comparing.comparison import Candidate, Comparison
 from .errors import MxinitError, choice
 from .recording.trace import LayerStats, Trace
 from .training.trials import Trial
@@ -25,7 +26,9 @@ _USUAL_COLORS = {
 }
 _OTHER_COLORS = (*COLORS[4:], "#882255", "#999933", "#332288", "#888888", "#44AA99")
 _STATISTICS = ("signal", "std", "mean", "dead", "saturated", "grad_std")
-_MOST_PANELS, _MOST_NAMES, _MOST_LINES = 12, 20, 4
+_MOST_PANELS = 12  # histograms that get a panel each
+_MOST_NAMES = 20  # layer names along an axis
+_MOST_LINES = 4  # layers that are named in the legend of a deep net
 
 
 class Figure(matplotlib.figure.Figure):
@@ -57,7 +60,7 @@ def depth(*results: Any, labels: Sequence[str] | None = None) -> Figure:
         raise MxinitError("pass at least one Trace or Diagnosis, and as many labels, if any")
     figure, ((forward, backward),) = new_figure(1, 2, (10, 4.4))
     names = [layer.name for layer in max(paths, key=len)]
-    ticks = range(0, len(names), -(-len(names) // _MOST_NAMES))
+    ticks = range(0, len(names), math.ceil(len(names) / _MOST_NAMES))
     short = [_literal(_short(names[i], 26)) for i in ticks]
     for ax, statistic, title in (
         (forward, "signal", "Forward: signal (std across samples)"),
@@ -75,7 +78,7 @@ def depth(*results: Any, labels: Sequence[str] | None = None) -> Figure:
 
 
 def _main_path(trace: Trace) -> list[LayerStats]:
-    """After any path that joins it from the side, as an encoder's does a decoder's.
+    """The layers of the longest path, after those of a path that joins it, such as an encoder.
 
     The layers that feed a norm layer are left out, as their scale means nothing.
     """
@@ -96,7 +99,7 @@ def histograms(result: Any, kind: str | None = None) -> Figure:
     if len(layers) > _MOST_PANELS:
         return _histogram_columns(layers)
     columns = min(len(layers), 4)
-    rows = -(-len(layers) // columns)
+    rows = math.ceil(len(layers) / columns)
     figure, axes = new_figure(rows, columns, (2.6 * columns, 2.1 * rows))
     for ax, layer in zip(axes.flat, layers):
         draw_histogram(ax, layer)
@@ -115,7 +118,7 @@ def draw_histogram(ax: Any, layer: LayerStats, color: str = COLORS[1]) -> None:
 
 def _histogram_columns(layers: Sequence[LayerStats]) -> Figure:
     # Kinds alternate, and so would the columns: each kind gets its own picture.
-    kinds = sorted({layer.kind for layer in layers}, key=[la.kind for la in layers].index)
+    kinds = list(dict.fromkeys(layer.kind for layer in layers))
     figure, axes = new_figure(len(kinds) + 1, 1, (10, 1.7 * len(kinds) + 2.2), sharex=True)
     for ax, kind in zip(axes[:, 0], kinds):
         places = [i + 1 for i, layer in enumerate(layers) if layer.kind == kind]
@@ -133,8 +136,8 @@ def _histogram_columns(layers: Sequence[LayerStats]) -> Figure:
         ax.set_yticks([0, 1], ["min", "max"])
         ax.set_ylabel(kind)
         axes[-1, 0].plot(places, _positive([_width(layer) for layer in chosen]), ".", label=kind)
-    bar = figure.colorbar(mesh, ax=axes[:-1, 0], label="share of values", extend="max")
-    bar.set_ticks([0, 0.1, 0.1**0.5, 0.3**0.5], labels=["0", "1%", "10%", "30%"])
+    colorbar = figure.colorbar(mesh, ax=axes[:-1, 0], label="share of values", extend="max")
+    colorbar.set_ticks([0, 0.1, 0.1**0.5, 0.3**0.5], labels=["0", "1%", "10%", "30%"])
     axes[-1, 0].set(xlabel="layers and activations, in call order", ylabel="max - min")
     _log_scale(axes[-1, 0], [line.get_ydata() for line in axes[-1, 0].lines])
     axes[-1, 0].legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
@@ -149,26 +152,40 @@ def training(recorded: Any, statistics: Sequence[str] = ("signal", "grad_std", "
     traces = list(getattr(recorded, "traces", recorded))
     if not traces:
         raise MxinitError("nothing was recorded: no batch has been observed")
-    # An unrolled cell counts with its last step.
-    tables = [{name: rows[-1] for name, rows in trace.folded().items()} for trace in traces]
+    tables = [_layers_by_name(trace) for trace in traces]
     names = list(dict.fromkeys(name for table in tables for name in table))
     steps = [i if trace.step is None else trace.step for i, trace in enumerate(traces)]
     statistics = [statistics] if isinstance(statistics, str) else statistics
     loss_steps, losses = getattr(recorded, "losses", (steps, [trace.loss for trace in traces]))
-    count = len(statistics) + any(loss is not None for loss in losses)
+    has_loss = any(loss is not None for loss in losses)
+    count = len(statistics) + 1 if has_loss else len(statistics)
     figure, (axes,) = new_figure(1, count, (3.4 * count + 0.4, 4.4))
-    if count > len(statistics):
-        losses = np.array(losses, dtype=float)
-        finite = np.where(np.isfinite(losses), losses, np.nan)
-        axes[0].plot(loss_steps, finite, ".-", markersize=1, linewidth=0.7, color="0.75")
-        axes[0].plot(loss_steps, _smoothed(finite), color="0.1")
-        axes[0].set(title="loss", xlabel="step")
-        _fit_scale(axes[0], losses)
-    for ax, statistic in zip(axes[count - len(statistics) :], statistics):
+    if has_loss:
+        _draw_loss(axes[0], loss_steps, np.array(losses, dtype=float))
+        axes = axes[1:]
+    for ax, statistic in zip(axes, statistics):
         statistic = choice("statistic", statistic, _STATISTICS)
-        rows = [[getattr(table.get(name), statistic, None) for table in tables] for name in names]
-        _draw_layers(ax, statistic, steps, names, np.array(rows, dtype=float))
+        _draw_layers(ax, statistic, steps, names, _over_time(tables, names, statistic))
     return figure
+
+
+def _layers_by_name(trace: Trace) -> dict[str, LayerStats]:
+    """The trace's layers. An unrolled cell is represented by its last step."""
+    return {name: rows[-1] for name, rows in trace.folded().items()}
+
+
+def _over_time(tables: list[dict[str, LayerStats]], names: list[str], statistic: str) -> np.ndarray:
+    """One statistic, with a row for each layer and a column for each trace. Gaps are NaN."""
+    rows = [[getattr(table.get(name), statistic, None) for table in tables] for name in names]
+    return np.array(rows, dtype=float)
+
+
+def _draw_loss(ax: Any, steps: list[int], losses: np.ndarray) -> None:
+    finite = np.where(np.isfinite(losses), losses, np.nan)
+    ax.plot(steps, finite, ".-", markersize=1, linewidth=0.7, color="0.75")
+    ax.plot(steps, _smoothed(finite), color="0.1")
+    ax.set(title="loss", xlabel="step")
+    _fit_scale(ax, losses)
 
 
 def _draw_layers(ax: Any, statistic: str, steps: list[int], names: list[str], table: Any) -> None:
@@ -192,41 +209,49 @@ def _draw_layers(ax: Any, statistic: str, steps: list[int], names: list[str], ta
 
 
 def comparison(result: Any) -> Figure:
-    """Each initializer's smoothed loss at its best learning rate, and its loss against that rate.
+    """Each initializer's smoothed loss at its best learning rate, and its loss by learning rate.
 
-    The rates are compared after the steps of the first round, which all of them took. A run that
-    has blown up by then is a cross at the top.
+    The learning rates are compared after the steps of the first round, which all of them took. A
+    run that has blown up by then is a cross at the top.
     """
     if not isinstance(result, Comparison):
         raise MxinitError(f"expected a Comparison, not {type(result).__name__}")
-    figure, ((curves, rates),) = new_figure(1, 2, (10, 4.4))
+    figure, ((by_step, by_rate),) = new_figure(1, 2, (10, 4.4))
     rows = [row for row in result.rows if row.curves]
     colors = _colors_of([row.name for row in rows])
     steps = min(result.measures, default=1)
-    labels, drawn = [], [np.empty(0)]
+    labels = []
+    drawn = [np.empty(0)]
     for place, row in enumerate(rows):
-        rate, color = row.rate or row.rate_factor, colors[row.name]
+        color = colors[row.name]
         is_second = any(other.name == row.name for other in rows[:place])
-        labels.append(f"{row.name}, {rate:g}" if rate else row.name)
-        only = next(iter(row.curves.values())) if row.steps else [np.nan]
-        losses = row.curves.get(rate or 0, only)
-        curves.plot(_smoothed(losses), "--" if is_second else "-", color=color)
+        label, losses = _best_curve(row)
+        labels.append(label)
+        by_step.plot(_smoothed(losses), "--" if is_second else "-", color=color)
         if not is_second:
-            drawn.append(_draw_rates(rates, row.curves, steps, color, 0.98 - 0.03 * place))
-    curves.set(title="Training loss, smoothed, at each one's best rate", xlabel="step")
+            drawn.append(_draw_rates(by_rate, row.curves, steps, color, 0.98 - 0.03 * place))
+    by_step.set(title="Smoothed training loss at the best learning rate", xlabel="step")
     is_script = any(row.rate_factor for row in rows)
     rate_name = "factor on the script's learning rate" if is_script else "learning rate"
-    rates.set(title=f"Loss after {steps} steps (× blew up)", xlabel=rate_name, xscale="log")
-    _fit_scale(curves, np.concatenate([[], *(line.get_ydata() for line in curves.lines)]))
-    _fit_scale(rates, np.concatenate(drawn))
-    _legend(curves, curves.lines, labels, loc="upper left", bbox_to_anchor=(0, -0.16), ncols=3)
+    by_rate.set(title=f"Loss after {steps} steps (× blew up)", xlabel=rate_name, xscale="log")
+    _fit_scale(by_step, np.concatenate([[], *(line.get_ydata() for line in by_step.lines)]))
+    _fit_scale(by_rate, np.concatenate(drawn))
+    _legend(by_step, by_step.lines, labels, loc="upper left", bbox_to_anchor=(0, -0.16), ncols=3)
     return figure
+
+
+def _best_curve(row: Candidate) -> tuple[str, Sequence[float]]:
+    """A candidate's label in the legend, and its losses at its best learning rate."""
+    rate = row.rate or row.rate_factor
+    label = f"{row.name}, {rate:g}" if rate else row.name
+    fallback = next(iter(row.curves.values())) if row.steps else (np.nan,)
+    return label, row.curves.get(rate or 0, fallback)
 
 
 def _draw_rates(
     ax: Any, curves: dict[float, Any], steps: int, color: str, top: float
 ) -> np.ndarray:
-    """Returns the losses that it has drawn."""
+    """Draw the loss after `steps` against the learning rate. Returns the finite losses."""
     tried = np.array(list(curves))
     scores = np.array(
         [Trial("", rate, list(losses)).score(steps) for rate, losses in curves.items()]
@@ -305,7 +330,8 @@ def _log_scale(ax: Any, series: list[np.ndarray]) -> None:
     values = np.concatenate([[], *series])
     if np.isfinite(values).any():
         ax.set_yscale("log")
-        low, high = np.nanmin(values), np.nanmax(values)
+        low = np.nanmin(values)
+        high = np.nanmax(values)
         if high < 100 * low:  # or noise of a few percent would fill the plot
             ax.set_ylim(10 ** np.floor(np.log10(low / 1.2)), 10 ** np.ceil(np.log10(high * 1.2)))
         ax.grid(axis="y", color="0.92")

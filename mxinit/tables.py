@@ -41,7 +41,8 @@ class Table:
         return tabulate(rows, self._columns(), style, disable_numparse=True, maxcolwidths=wrapped)
 
     def __repr__(self) -> str:
-        return "\n".join(filter(None, [self._headline(), self._render("simple"), *self._notes()]))
+        parts = [self._headline(), self._render("simple"), *self._notes()]
+        return "\n".join(part for part in parts if part)
 
     def _repr_html_(self) -> str:
         above = f"<p>{escape(self._headline())}</p>" if self._headline() else ""

@@ -19,7 +19,8 @@ def flower() -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
 
     The weights continue the data's random stream, as they did for the published tables.
     """
-    stream, points = np.random.RandomState(1), []
+    stream = np.random.RandomState(1)
+    points = []
     for half in (0, 1):
         angle = np.linspace(3.12 * half, 3.12 * (half + 1), 200) + 0.2 * stream.randn(200)
         radius = 4 * np.sin(4 * angle) + 0.2 * stream.randn(200)
@@ -57,7 +58,8 @@ def descend(net: MLP, rate: float, steps: int, every: int, progress: Progress) -
     all of it in Python.
     """
     points, classes, _ = flower()
-    logit, label = net(mx.sym.var("data")), mx.sym.var("label")
+    logit = net(mx.sym.var("data"))
+    label = mx.sym.var("label")
     loss = mx.sym.mean(mx.sym.Activation(logit, act_type="softrelu") - label * logit)
     weights = {name: param.data() for name, param in net.collect_params().items()}
     gradients = {name: array.zeros_like() for name, array in weights.items()}

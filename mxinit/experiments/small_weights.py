@@ -17,8 +17,12 @@ from .outcome import Outcome
 
 INITS = {"normal-0.01": Normal(0.01), "xavier": Xavier("gaussian", "in", 1)}
 DERIVATIVES = {"reference": "wrong derivative, $a - a^2$", "exact": "right derivative, $1 - a^2$"}
-LONG_STEPS, LONG_EVERY = 100_000, 1000
-SEEDS, BRIEF_STEPS, BRIEF_EVERY, BRIEF_RATE = 8, 2000, 20, 0.05
+LONG_STEPS = 100_000
+LONG_EVERY = 1000  # steps between two recorded losses
+SEEDS = 8  # brief runs for each initializer
+BRIEF_STEPS = 2000
+BRIEF_EVERY = 20  # steps between two recorded losses
+BRIEF_RATE = 0.05  # the learning rate
 STEPS = 4 * LONG_STEPS + 2 * SEEDS * BRIEF_STEPS
 
 
@@ -28,11 +32,11 @@ class _MisderivedTanh(nn.Activation):
     def hybrid_forward(self, F: Any, x: Any) -> Any:
         held = F.BlockGrad(x)
         a = F.tanh(held)
-        return a + (x - held) * (a - a * a)  # the second term is 0, but its slope is not
+        return a + (x - held) * (a - a * a)  # the second term is 0, but its gradient is not
 
 
 def published_net(init: str, derivative: str) -> MLP:
-    """The net from which one column of the loss table starts."""
+    """The net with the initial weights and the tanh derivative of one column of the loss table."""
     draws = flower()[2]
     net = flower_net([w * 0.01 if init == "normal-0.01" else w / w.shape[1] ** 0.5 for w in draws])
     if derivative == "reference":
@@ -59,7 +63,8 @@ def run(progress: Progress) -> Outcome:
         for color, init in zip(COLORS[2:], INITS):
             net = published_net(init, derivative)
             curve = descend(net, 0.001, LONG_STEPS, LONG_EVERY, progress)
-            loss, score = curve[:: 10_000 // LONG_EVERY], accuracy(net)
+            loss = curve[:: 10_000 // LONG_EVERY]
+            score = accuracy(net)
             results[init][derivative] = {"loss": loss, "accuracy": score}
             ax.plot(np.arange(len(curve)) * LONG_EVERY / 1000, curve, color=color, label=init)
             _draw_boundary(next(boundaries), net, f"{init}, {title.split(',')[0]}: {score:.1%}")
@@ -67,7 +72,7 @@ def run(progress: Progress) -> Outcome:
                 f"{init:<12} {derivative:<10} loss {loss[0]:.6f} -> {loss[-1]:.6f}, "
                 f"accuracy {score:.2%}"
             )
-        ax.set(title=title.capitalize(), xlabel="thousand steps at rate 0.001")
+        ax.set(title=title.capitalize(), xlabel="thousand steps at learning rate 0.001")
 
     seeds = {init: [brief_run(init, seed, progress) for seed in range(SEEDS)] for init in INITS}
     for color, (init, runs) in zip(COLORS[2:], seeds.items()):
@@ -78,7 +83,10 @@ def run(progress: Progress) -> Outcome:
         summary.append(
             f"{init:<12} {SEEDS} seeds    last loss {min(finals):.3f} to {max(finals):.3f}"
         )
-    top[3].set(title=f"Right derivative, {SEEDS} fresh draws", xlabel=f"steps at rate {BRIEF_RATE}")
+    top[3].set(
+        title=f"Right derivative, {SEEDS} fresh draws",
+        xlabel=f"steps at learning rate {BRIEF_RATE}",
+    )
     for ax in top[1:]:
         ax.set(ylim=(0.3, 0.8), ylabel="loss")
     top[1].legend(frameon=False, loc="upper right")
@@ -94,7 +102,8 @@ def _draw_points(ax: Any, title: str) -> None:
 
 
 def _draw_boundary(ax: Any, net: MLP, title: str) -> None:
-    x, y = np.meshgrid(*[np.linspace(-5, 5, 300)] * 2)
+    side = np.linspace(-5, 5, 300)
+    x, y = np.meshgrid(side, side)
     logits = predict(net, np.column_stack([x.ravel(), y.ravel()])).reshape(x.shape)
     ax.contourf(x, y, logits, [-1e9, 0, 1e9], colors=COLORS[:2], alpha=0.18)
     _draw_points(ax, title)

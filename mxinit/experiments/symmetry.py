@@ -13,18 +13,23 @@ from .outcome import Outcome
 
 INITS = {"zero": Constant(0), "constant": Constant(0.5), "xavier": Xavier("gaussian", "in", 1)}
 _TITLES = ("All 0: nothing moves", "All 0.5: four units act as one", "Xavier: the units part")
-RATE, STAGES, EVERY = 0.05, 30, 100
+RATE = 0.05  # the learning rate
+STAGES = 30  # how often the weights are recorded
+EVERY = 100  # steps in a stage
 STEPS = len(INITS) * STAGES * EVERY
 
 
 def run(progress: Progress) -> Outcome:
     """Train from zeros, from one constant and from random weights, and follow the four units."""
-    figure, ((losses, *paths),) = new_figure(1, 4, (13, 3.5))
-    results, summary = {}, []
+    figure, ((losses, *panels),) = new_figure(1, 4, (13, 3.5))
+    results = {}
+    summary = []
     steps = np.arange(STAGES) * EVERY
-    for ax, title, (name, init) in zip(paths, _TITLES, INITS.items()):
+    for ax, title, (name, init) in zip(panels, _TITLES, INITS.items()):
         mx.random.seed(0)
-        net, loss, history = flower_net(init), [], []
+        net = flower_net(init)
+        loss = []
+        history = []
         for _ in range(STAGES):
             history.append(net.hidden[0].weight.data().asnumpy())
             loss += descend(net, RATE, EVERY, EVERY, progress)
@@ -37,8 +42,8 @@ def run(progress: Progress) -> Outcome:
             shade = ("#CFE3F0", "#7FB8D8", "#0072B2", "black")[unit]
             ax.plot(steps, track, linewidth=width, color=shade, label=f"unit {unit + 1}")
         ax.set(title=title, xlabel="step", ylabel="weight from $x_2$")
-        ax.sharey(paths[0])
+        ax.sharey(panels[0])
     losses.set(title="Loss", xlabel="step")
     losses.legend(frameon=False)
-    paths[0].legend(frameon=False, ncols=2, loc="upper center")
+    panels[0].legend(frameon=False, ncols=2, loc="upper center")
     return Outcome({"symmetry": results}, figure, summary)

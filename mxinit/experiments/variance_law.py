@@ -23,7 +23,8 @@ def measure_factor(factor: str) -> dict[str, dict[str, list[float]]]:
     net = MLP(WIDTHS[1:], activation=None, use_bias=False)
     net.initialize(VarianceScaling(factor_type=factor))
     layers = record(net, np.random.RandomState(0).randn(512, WIDTHS[0])).layers
-    fan_in, fan_out = np.array(WIDTHS[:-1]), np.array(WIDTHS[1:])
+    fan_in = np.array(WIDTHS[:-1])
+    fan_out = np.array(WIDTHS[1:])
     variance = 1 / {"in": fan_in, "out": fan_out, "avg": (fan_in + fan_out) / 2}[factor]
     # The input and the gradient at the output both have variance 1.
     backward = np.cumprod(np.append((fan_out * variance)[1:], 1)[::-1])[::-1]
@@ -42,7 +43,8 @@ def measure_factor(factor: str) -> dict[str, dict[str, list[float]]]:
 def run(progress: Progress) -> Outcome:
     """Measure the three factor types, and draw them over the law's prediction."""
     figure, (axes,) = new_figure(1, 2, (11, 4.2), sharey=True)
-    results, summary = {}, []
+    results = {}
+    summary = []
     for color, factor in zip(COLORS, FACTORS):
         results[factor] = measure_factor(factor)
         errors = []
