@@ -52,6 +52,11 @@ _SIDES = {"input": "i2h", "state": "h2h", "projection": "h2r"}
 _RECURRENT_NAME = re.compile(r"(.*)(i2h|h2h|h2r)_(weight|bias)")
 
 
+def is_fused_rnn(text: str) -> bool:
+    """Whether `text` is the JSON of an `mx.init.FusedRNN`."""
+    return text.startswith('["fusedrnn"')
+
+
 def side_of(name: str) -> str | None:
     """Which product of a recurrent layer a name belongs to: "input", "state" or "projection"."""
     named = _RECURRENT_NAME.fullmatch(name)

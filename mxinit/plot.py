@@ -26,9 +26,9 @@ _USUAL_COLORS = {
 }
 _OTHER_COLORS = (*COLORS[4:], "#882255", "#999933", "#332288", "#888888", "#44AA99")
 _STATISTICS = ("signal", "std", "mean", "dead", "saturated", "grad_std")
-_MOST_PANELS = 12  # histograms that get a panel each
-_MOST_NAMES = 20  # layer names along an axis
-_MOST_LINES = 4  # layers that are named in the legend of a deep net
+_MAX_PANELS = 12  # histograms that get a panel each
+_MAX_NAMES = 20  # layer names along an axis
+_MAX_LINES = 4  # layers that are named in the legend of a deep net
 
 
 class Figure(matplotlib.figure.Figure):
@@ -60,7 +60,7 @@ def depth(*results: Any, labels: Sequence[str] | None = None) -> Figure:
         raise MxinitError("pass at least one Trace or Diagnosis, and as many labels, if any")
     figure, ((forward, backward),) = new_figure(1, 2, (10, 4.4))
     names = [layer.name for layer in max(paths, key=len)]
-    ticks = range(0, len(names), math.ceil(len(names) / _MOST_NAMES))
+    ticks = range(0, len(names), math.ceil(len(names) / _MAX_NAMES))
     short = [_literal(_short(names[i], 26)) for i in ticks]
     for ax, statistic, title in (
         (forward, "signal", "Forward: signal (std across samples)"),
@@ -96,7 +96,7 @@ def histograms(result: Any, kind: str | None = None) -> Figure:
     if kind is not None:
         kind = choice("kind", kind, dict.fromkeys(layer.kind for layer in layers))
         layers = tuple(layer for layer in layers if layer.kind == kind)
-    if len(layers) > _MOST_PANELS:
+    if len(layers) > _MAX_PANELS:
         return _histogram_columns(layers)
     columns = min(len(layers), 4)
     rows = math.ceil(len(layers) / columns)
@@ -195,7 +195,7 @@ def _draw_layers(ax: Any, statistic: str, steps: list[int], names: list[str], ta
     ends = np.log10(np.maximum(table[measured, -1], 1e-12)) if is_scale else table[measured, -1]
     middle = np.median(ends[np.isfinite(ends)]) if np.isfinite(ends).any() else 0
     distance = np.nan_to_num(abs(ends - middle), nan=np.inf)
-    furthest = np.argsort(-distance, kind="stable")[: min(_MOST_LINES, np.count_nonzero(distance))]
+    furthest = np.argsort(-distance, kind="stable")[: min(_MAX_LINES, np.count_nonzero(distance))]
     named = measured if len(measured) <= len(COLORS) else measured[np.sort(furthest)]
     for place, color in zip(named, COLORS):
         lines[place].set(color=color, linewidth=1.4, marker=".", markersize=3, zorder=3)

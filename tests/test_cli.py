@@ -245,7 +245,8 @@ class Trap:
         ([MODEL, "--shape", "1,64"], "at least 2 samples"),
         ([MODEL, "--shape", "99999,99999"], "over the limit"),
         ([MODEL, "--shape", "4,9", "--params", "net-0000.params"], "data of shape (4, 9)"),
-        ([MODEL, "--shape", "4,9", "--params", "batch.npy"], "does not hold this model's"),
+        ([MODEL, "--shape", "4,9", "--params", "batch.npy"], "is neither MXNet's parameters"),
+        ([MODEL, "--shape", "4,9", "--params", "other.params"], "does not hold this model's"),
         ([MODEL, "--shape", "4,9", "--init", "list.json"], "list.json: expected an initializer"),
         ([MODEL, "--data", "objects.npy"], "not a .npy file of plain numbers"),
         ([MODEL, "--data", "pickled.npy"], "not a .npy file of plain numbers"),
@@ -264,6 +265,7 @@ def test_bad_input_is_one_line_and_changes_no_file(run, tmp_path, arguments, mes
     (tmp_path / "link.json").symlink_to("batch.npy")
     np.save("objects.npy", np.array([Trap()]))
     np.save("nan.npy", np.full((2, 2), np.nan))
+    mx.nd.save("other.params", {"other_weight": mx.nd.ones((2, 2))})
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     code, out, error = run(*arguments)
     assert (code, out, error.count("\n")) == (2, "", 1) and message in error

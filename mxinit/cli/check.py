@@ -15,7 +15,7 @@ from ..initializers.config import load
 from ..model import open_model
 from ..schemes.initialize import initialize
 from ..schemes.scheme import Scheme
-from ..suggesting.fitting import MOST_SAMPLES
+from ..suggesting.fitting import MAX_SAMPLES
 from ..suggesting.suggestion import suggest
 from .outputs import check_outputs, write_outputs
 from .saved_model import SavedModel, read_saved_model
@@ -31,7 +31,7 @@ def check(args: Namespace) -> int:
         args.plot, args.suggest, args.model, [args.params, args.init, args.label, *args.data]
     )
     scheme = load(args.init) if args.init else None
-    whole = read_saved_model(args, MOST_SAMPLES if args.suggest else _BATCH)
+    whole = read_saved_model(args, MAX_SAMPLES if args.suggest else _BATCH)
     saved = _with_one_batch(args, whole)
     if saved.missing and not (scheme or args.suggest):
         raise MxinitError(

@@ -10,7 +10,7 @@ from ..diagnosis.diagnose import label_fault
 from ..errors import MxinitError, integer
 from ..initializers.config import load
 from ..model import open_model
-from ..suggesting.fitting import MOST_SAMPLES
+from ..suggesting.fitting import MAX_SAMPLES
 from .outputs import check_outputs, write_outputs
 from .saved_model import SavedModel, read_saved_model
 
@@ -22,7 +22,7 @@ def compare_saved(args: Namespace) -> int:
     )
     size = integer("--batch-size", args.batch_size, least=2)
     inits = {str(path): load(path) for path in args.init} or None
-    saved = read_saved_model(args, size * args.steps // 4 + MOST_SAMPLES)
+    saved = read_saved_model(args, size * args.steps // 4 + MAX_SAMPLES)
     batches = saved.batches(size, args.seed)
     _require_good_labels(saved, size)
     result = compare(

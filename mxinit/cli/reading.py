@@ -27,7 +27,7 @@ from ..replica import describe
 
 MAX_SYMBOL_BYTES = 256 << 20
 MAX_BATCH_VALUES = 1 << 28  # a larger batch is refused
-_MOST_HELD_VALUES = 1 << 24  # of a larger file, only some rows are read
+_MAX_HELD_VALUES = 1 << 24  # of a larger file, only some rows are read
 
 
 def load_model(source: str) -> tuple[gluon.Block, list[Node], Node | None]:
@@ -233,7 +233,7 @@ def rows_that_fit(path: Path) -> int:
     """How many rows of a .npy file fit into the memory that is set aside for a batch."""
     try:
         whole = np.lib.format.open_memmap(path, mode="r")
-        return max(_MOST_HELD_VALUES // whole[0].size, 32)
+        return max(_MAX_HELD_VALUES // whole[0].size, 32)
     except (ValueError, IndexError, ZeroDivisionError):  # `load_batch` says what is wrong
         return 2
 

@@ -80,7 +80,7 @@ def _vector_rules(context: InitContext) -> list[Rule]:
         is_vector = param.role == "weight" and len(param.shape or ()) < 2
         if is_vector and not param.own_init and not param.parts and name not in context.kept:
             choices[name] = Choice(Normal(0.02), "")
-    return rules_for(context.params, choices)
+    return rules_for(context.params, choices, context.has_positions)
 
 
 def own_candidate(inits: Mapping[str, Any]) -> str | None:
@@ -110,6 +110,6 @@ def _lsuv(context: InitContext, rules: list[Rule], seed: int) -> Scheme:
         _, factors = unit_variance(call, kept=params)  # so that no bias is scaled
         return factors
 
-    context.replica.restart(context.values(scheme({}), seed))
+    context.replica.set_weights(context.values(scheme({}), seed))
     done = context.rescale(decide)
     return scheme({name: layer.factors.get(name, 1) for name, layer in done.items()})

@@ -17,7 +17,7 @@ from ..progress import progress
 from ..replica import Replica, open_ready
 from ..replica.batch import Batch
 from ..suggesting.context import InitContext
-from ..suggesting.fitting import MOST_SAMPLES
+from ..suggesting.fitting import MAX_SAMPLES
 from ..suggesting.keeping import ALL_KEPT, keeps_everything
 from ..training.baseline import learns
 from ..training.batches import Item, read_items
@@ -32,7 +32,7 @@ from .comparison import Comparison
 from .race import Entry, Race
 
 _USUAL_CANDIDATES = 5  # the number of initializations if the user names none
-_LEAST_BATCHES = 4  # a first epoch with fewer is too short to be used alone
+_MIN_BATCHES = 4  # a first epoch with fewer is too short to be used alone
 _PAUSED_TRIALS = 4  # that keep their weights; any other starts over if it is to go on
 
 
@@ -66,7 +66,7 @@ def compare(
     pairs = candidate_count * (len(rates) or 4)
     steps = integer("steps", steps, least=pairs)
     longest = steps // min(pairs, 4)
-    samples_to_fit = 0 if given else MOST_SAMPLES
+    samples_to_fit = 0 if given else MAX_SAMPLES
     items = read_items(target, batches, loss is not None, longest, samples_to_fit)
     target = open_ready(model, items[0][0])
     runner = _ModelRunner(given, rates, steps, longest, seed)
@@ -88,7 +88,7 @@ def _first_epoch(batches: list[Batch]) -> list[Batch]:
     """The batches before the samples begin to repeat, as those of an endless stream do."""
     seen = SeenRows()
     new = list(takewhile(lambda batch: seen.is_new(arrays_in(batch.inputs)), batches))
-    return new if len(new) >= _LEAST_BATCHES else batches
+    return new if len(new) >= _MIN_BATCHES else batches
 
 
 class _ModelRunner:
@@ -119,7 +119,7 @@ class _ModelRunner:
             batches = _first_epoch([replica.batch(*items.pop(0)) for _ in range(len(items))])
             self._context = InitContext(replica, batches[0], loss, keep)
             require_objective(replica, batches[0], loss)
-            spare = 0 if self._given else MOST_SAMPLES // batches[0].size
+            spare = 0 if self._given else MAX_SAMPLES // batches[0].size
             self._task = Task(
                 replica, loss, batches, optimizer_spec, self._longest, self._seed, spare
             )
@@ -163,7 +163,7 @@ class _ModelRunner:
         does_learn = winner is not None and learns(task.gain(winner))
         diagnosis = None
         if not does_learn:
-            context.replica.restart(self._values(rows[0].name))
+            context.replica.set_weights(self._values(rows[0].name))
             diagnosis = without_training(Inspection(context.replica, context.batch, context.loss))
         measure = "training loss" if task.may_be_by_heart else "unseen loss"
         measures = dict.fromkeys(race.rounds, measure)

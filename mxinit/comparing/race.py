@@ -18,7 +18,7 @@ from .comparison import Candidate
 REDUCTION = 3
 #: The learning rates that a search usually tries: three a factor of ten apart, and two between.
 RATES_PER_SEARCH = 5
-_LEAST_MARGIN = 0.01  # of the user's own score
+_MIN_MARGIN = 0.01  # of the user's own score
 
 
 class Runner(Protocol):
@@ -158,7 +158,7 @@ class Race:
         leads = np.subtract(self.own.unseen(steps), trial.unseen(steps))
         noise = 2 * leads.std() / math.sqrt(len(leads) - 1) if len(leads) > 1 else 0
         drop = abs(self.own.losses[0] - trial.score(steps))  # a loss may have any offset
-        margin = _LEAST_MARGIN * min(abs(self.own.score(steps)), drop)
+        margin = _MIN_MARGIN * min(abs(self.own.score(steps)), drop)
         return bool(leads.mean() > max(noise, margin))
 
     def standing(self, trial: Trial) -> tuple[int, float]:

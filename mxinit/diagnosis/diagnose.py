@@ -14,7 +14,7 @@ from ..recording.record import Recording
 from ..recording.trace import Trace
 from ..replica import Replica, open_ready
 from ..training.baseline import learns
-from ..training.batches import Item, one_or_many, read_items
+from ..training.batches import Item, read_items, require_one_source
 from ..training.objective import Loss
 from ..training.optimizer import OptimizerSpec
 from ..training.task import Task
@@ -56,7 +56,7 @@ def diagnose(
     `optimizer`, a name, an Optimizer or a Trainer, copies train for `steps`. They check the
     learning rate, and decide whether a doubtful initialization is an error.
     """
-    one_or_many(data, label, batches)
+    require_one_source(data, label, batches)
     target = open_model(model)
     steps = integer("steps", steps, least=1)
     optimizer_spec = None if optimizer is None else OptimizerSpec(target, optimizer)
@@ -109,7 +109,10 @@ def _diagnose(
 def _with_trials(inspection: Inspection, static: Diagnosis, task: Task) -> Diagnosis:
     """Train a copy of the net, and grade the `static` findings by how well it learns."""
     faults = (f for f in static.findings if f.kind not in SUSPECTED_KINDS)
-    if any(fault.severity == ERROR for fault in faults) or not inspection.replica.graph.exits:
+    if (
+        any(fault.severity == ERROR for fault in faults)
+        or not inspection.replica.graph.output_layers
+    ):
         return _without_trials(static)
     remedies = Remedies(task, inspection.batch, inspection.loss)
     own = remedies.as_it_is

@@ -16,7 +16,7 @@ from ..recording.board import write_trace, write_updates
 from ..recording.trace import Trace
 from ..training.trials import window
 
-_MOST_POINTS = 1000
+_MAX_POINTS = 1000
 _MEASURED_VALUES = 1 << 14  # of a parameter
 
 
@@ -35,7 +35,7 @@ class History:
             self._filled += 1
             self.losses[-1] += (loss - self.losses[-1]) / self._filled
             return
-        if len(self.steps) == _MOST_POINTS:
+        if len(self.steps) == _MAX_POINTS:
             self.steps = self.steps[::2]
             self._width = 2 * self._width
             self.losses = [(a + b) / 2 for a, b in zip(self.losses[::2], self.losses[1::2])]

@@ -93,7 +93,7 @@ class LossAnalysis:
     def constant(self) -> tuple[Values, float]:
         """The best constant output, and its loss."""
         constants, value = self.probe.best_constant(per_unit=False)
-        return self.probe.spread_out(constants), value
+        return self.probe.broadcast(constants), value
 
     @cached_property
     def is_offset(self) -> bool:

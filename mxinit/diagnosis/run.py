@@ -20,7 +20,7 @@ from .sample import Sample
 from .verdict import Outcome
 
 _LATEST_SAMPLES = 12
-_LEAST_ROWS = 128  # in the latest samples, for their losses alone to tell the run's gain
+_MIN_ROWS = 128  # in the latest samples, for their losses alone to tell the run's gain
 
 
 class Run:
@@ -129,7 +129,7 @@ class Run:
         initial = [f for f in at_first if f.kind in SUSPECTED_KINDS]
         current = [f for f in self._layer_findings.values() if f.kind in SUSPECTED_KINDS]
         has_gone_wrong = outcome.has_blown_up or (bool(current) and not initial)
-        has_stalled = outcome.steps >= limit.LEAST_STEPS_TO_STALL
+        has_stalled = outcome.steps >= limit.MIN_STEPS_TO_STALL
         found: list[Finding | None] = []
         if current or has_gone_wrong:  # otherwise the net has recovered from its initialization
             found += initial or current
@@ -158,11 +158,11 @@ class Run:
         latest = self.samples[-1]
         recent = self._recent_samples()
         with latest.replica() as (replica, batch):
-            if not replica.run(batch, own_loss=latest.loss is None).graph.exits:
+            if not replica.run(batch, own_loss=latest.loss is None).graph.output_layers:
                 return None
-            is_paired = len(recent) * batch.size >= _LEAST_ROWS or not more
+            is_paired = len(recent) * batch.size >= _MIN_ROWS or not more
             if not is_paired:
-                recent += [sample for sample in more if sample.is_like(latest)][:_LEAST_ROWS]
+                recent += [sample for sample in more if sample.is_like(latest)][:_MIN_ROWS]
             batches = [replica.batch(sample.data, sample.label) for sample in recent]
             constant = ConstantOutput(replica, batches, latest.loss)
             baseline = constant.baseline(replica, batches, latest.loss)

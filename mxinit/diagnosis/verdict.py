@@ -51,7 +51,7 @@ class Outcome:
     @property
     def has_failed(self) -> bool:
         """Whether it does not learn, though it has had time to."""
-        has_had_time = self.has_blown_up or self.steps >= limit.LEAST_STEPS_TO_STALL
+        has_had_time = self.has_blown_up or self.steps >= limit.MIN_STEPS_TO_STALL
         return self.gain is not None and not self.learns and has_had_time
 
     @property
@@ -102,7 +102,7 @@ def _untried_advice(outcome: Outcome, skipped: list[str]) -> list[Finding]:
     if outcome.learns or any(f.kind == "no_learning" for f in outcome.findings):
         return []
     found = [replace(f, message=f"{f.message} This advice is untried.") for f in outcome.symptoms]
-    if outcome.steps < limit.LEAST_STEPS_TO_STALL and not outcome.has_blown_up:
+    if outcome.steps < limit.MIN_STEPS_TO_STALL and not outcome.has_blown_up:
         found = [f if f.kind in RATE_KINDS else replace(f, severity=WARNING) for f in found]
     if found or outcome.gain is None:
         return found

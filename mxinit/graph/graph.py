@@ -110,7 +110,7 @@ class Graph:
         return [node for node in self.flow if node.kind in WEIGHTED and node not in inner]
 
     @cached_property
-    def exits(self) -> list[Node]:
+    def output_layers(self) -> list[Node]:
         """The heads, and the earlier layers that reach an output around them."""
         weighted = [node for node in self.flow if node.kind in WEIGHTED]
         read = {source for node in upstream(self.outputs, weighted) for source in node.sources}

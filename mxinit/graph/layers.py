@@ -8,15 +8,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from ..param import Layer, Param, on_side, side_of
+from ..param import RUNNING_ROLES, Layer, Param, is_fused_rnn, on_side, side_of
 from .graph import Graph
 from .nodes import WEIGHTED, Node, upstream
 from .products import mark_product, may_be_product
 from .wiring import wiring_of
 
 _GATES = {"lstm": 4, "gru": 3, "rnn_relu": 1, "rnn_tanh": 1}
-_STATISTICS = ("running_mean", "running_var")
-_NORM_ROLES = ("gamma", "beta", *_STATISTICS)  # in the order of a norm operator's inputs
+_NORM_ROLES = ("gamma", "beta", *RUNNING_ROLES)  # in the order of a norm operator's inputs
 
 
 def measured_graph(outputs: list[Node], params: dict[str, Param], held: dict[str, Any]) -> Graph:
@@ -120,7 +119,7 @@ def _in_norm(node: Node, params: dict[str, Param], index: int | None) -> Iterato
     for position, role in enumerate(_NORM_ROLES, start=1):
         for param in _params_at(node, position, params):
             # The statistics of a frozen layer are frozen with it.
-            frozen = is_layer_frozen if role in _STATISTICS else param.frozen
+            frozen = is_layer_frozen if role in RUNNING_ROLES else param.frozen
             yield replace(param, role=role, layer=layer, frozen=frozen)
 
 
@@ -202,7 +201,7 @@ def _unpack(node: Node, packed: Param, gates: int, hidden: int) -> Iterator[Para
     inputs = rest // (rows * len(sides))
 
     weight_init = bias_init = packed.own_init
-    if str(packed.own_init).startswith('["fusedrnn"'):
+    if is_fused_rnn(str(packed.own_init)):
         settings = json.loads(packed.own_init)[1]
         weight_init = settings["init"]
         forget = json.dumps(["lstmbias", {"forget_bias": settings["forget_bias"]}])

@@ -20,8 +20,8 @@ _REMOVE_AND_MAKE = 0x1FF0
 _MOVE = 1 << 13
 _TRUNCATE = 1 << 14
 _LARGEST_COPY = 1 << 20
-_MOST_BYTES = 1 << 28
-_MOST_ENTRIES = 5000
+_MAX_BYTES = 1 << 28
+_MAX_ENTRIES = 5000
 
 
 def restrict_writes(scratch: str) -> None:
@@ -63,12 +63,12 @@ class FolderCopy:
                 is_readable = os.access(entry, os.R_OK) and not is_within(self._root, entry.path)
                 if entry.is_symlink():
                     os.symlink(self.place_of(os.path.realpath(entry)), copy)
-                elif is_readable and entry.is_dir() and entries < _MOST_ENTRIES:
+                elif is_readable and entry.is_dir() and entries < _MAX_ENTRIES:
                     entries += len(os.listdir(entry))
                     os.mkdir(copy)
                     folders.append(entry.path)
-                elif is_readable and _is_small(entry) and size < _MOST_BYTES:
-                    size += max(entry.stat().st_size, _MOST_BYTES // _MOST_ENTRIES)
+                elif is_readable and _is_small(entry) and size < _MAX_BYTES:
+                    size += max(entry.stat().st_size, _MAX_BYTES // _MAX_ENTRIES)
                     shutil.copy2(entry, copy)
                 else:
                     os.symlink(entry.path, copy)

@@ -20,6 +20,7 @@ from mxnet.ndarray import NDArray
 
 from ..arrays import as_numpy
 from ..initializers.base import Initializer
+from ..param import is_fused_rnn
 
 #: The checksum of a draw, and the optimizer's count of updates at the time. None: not drawn.
 Note = Optional[tuple[int, int]]
@@ -73,11 +74,6 @@ def is_draw(init: Any) -> bool:
     if type(init) is mx.init.Constant:
         return np.ndim(init.value) == 0
     return type(init) in _STOCK_DRAWS
-
-
-def is_fused_rnn(text: str) -> bool:
-    """Whether `text` is the JSON of an `mx.init.FusedRNN`."""
-    return text.startswith('["fusedrnn"')
 
 
 def draws_parameter(whole: Any, name: str, own: Any) -> bool:

@@ -17,7 +17,7 @@ from .statistics import Histogram
 
 # What tells the steps of an unrolled cell apart: "#2" from us, "t2_" or "_plus2" in a symbol.
 _STEP = re.compile(r"#\d+$|(?<![a-z])t\d+_|(?<=_plus)\d+$")
-_LEAST_STEPS = 4
+_MIN_STEPS = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,7 +121,7 @@ class Trace(Table):
         found: dict[str, list[LayerStats]] = {}
         for layer in self.layers:
             stem = _STEP.sub("", layer.name)
-            is_repeated = steps >= _LEAST_STEPS and len(groups[stem, layer.kind]) >= steps - 1
+            is_repeated = steps >= _MIN_STEPS and len(groups[stem, layer.kind]) >= steps - 1
             name = _folded_name(stem, layer.kind) if is_repeated else layer.name
             found.setdefault(name, []).append(layer)
         return found

@@ -12,6 +12,8 @@ from mxnet.ndarray import NDArray
 from ..arrays import arrays_in, as_numpy, classic, in_this_mode, map_arrays, to_mxnet
 from ..errors import MxinitError
 
+FIRST_INPUT = "<input 0>"  # its name among a batch's `variables`, and in the graph
+
 
 @dataclass(frozen=True)
 class Batch:

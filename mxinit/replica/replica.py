@@ -189,7 +189,7 @@ class Replica:
         own = self.originals[name] if self.borrows and name in self.sparse else None
         return own is not None and own.stype == "default" and own.size >= LARGE
 
-    def restart(self, values: dict[str, NDArray]) -> None:
+    def set_weights(self, values: dict[str, NDArray]) -> None:
         """Take copies of `values` as the weights."""
         self.weights = {}  # frees the old ones first
         self.weights = self.copies(values)
@@ -256,7 +256,7 @@ class Replica:
         mark_activations(flow, nodes, self.weights)
         return Graph(nodes, [port for _, port in outputs])
 
-    def trainee(self, own_loss: bool) -> Callable[[Batch], Any]:
+    def training_forward(self, own_loss: bool) -> Callable[[Batch], Any]:
         """The forward function for one training run: recorded, with dropout and its own state."""
         runners: dict[Any, SymbolRunner] = {}
         copier = None if isinstance(self.model, ModuleModel) else self.blocks.for_training()

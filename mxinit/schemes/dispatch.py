@@ -14,8 +14,8 @@ from ..errors import MxinitError
 from ..initializers.base import Initializer
 from ..initializers.config import as_initializer, as_stock_does
 from ..initializers.pretrained import Pretrained
-from ..model.origins import is_draw, is_fused_rnn
-from ..param import RUNNING_ROLES, Param
+from ..model.origins import is_draw
+from ..param import RUNNING_ROLES, Param, is_fused_rnn
 from .bound import BoundScheme
 from .filling import Filler, Resolved, is_same
 from .loading import LOADED

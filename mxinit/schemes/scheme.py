@@ -17,7 +17,7 @@ from .bound import BoundScheme
 from .rule import Reason, Rule, RuleSet, source_of
 
 MAX_RULES = 10_000
-_MOST_LINES = 36  # of rules, in print
+_MAX_LINES = 36  # of rules, in print
 
 
 class Scheme(RuleSet):
@@ -82,8 +82,8 @@ def _rule_lines(rules: list[Rule]) -> list[str]:
     for rule in rules:
         lines += _comment(rule.why)
         lines.append(_cut(f"{rule!r},"))
-    if len(lines) > _MOST_LINES:
-        lines[_MOST_LINES - 4 : -4] = ["# ... dumps() has all the rules ..."]
+    if len(lines) > _MAX_LINES:
+        lines[_MAX_LINES - 4 : -4] = ["# ... dumps() has all the rules ..."]
     return lines
 
 

@@ -13,17 +13,17 @@ from ..initializers.constant import Keep
 from ..model import GluonModel
 from ..param import Param
 from ..replica import describe
-from ..schemes.resolver import Resolver
+from ..schemes.resolver import ORIGIN_DEFAULT, Resolver
 from ..schemes.rule import Rule
 from ..schemes.scheme import Scheme
 from ..schemes.scopes import live_blocks
-from ..suggesting.fitting import MOST_SAMPLES
+from ..suggesting.fitting import MAX_SAMPLES
 from ..suggesting.suggestion import suggest_for
 from ..training.epochs import SeenRows
 from ..watching.steps import Step
 from ..watching.watch import Watch
 
-_MOST_BATCHES = 256
+_MAX_BATCHES = 256
 
 
 class Gathering:
@@ -46,20 +46,20 @@ class Gathering:
         if step.run.makes_its_own_data:
             raise MxinitError("the net makes its own training data, which mxinit cannot follow")
         if not sample:
-            return step.run.steps < _MOST_BATCHES
+            return step.run.steps < _MAX_BATCHES
         if not self._first:
             self._first = step.run.run.first
             self._is_alone = _is_the_only_net(sample.model)
         assert self._first
         if step.run.run.first is not self._first:
-            return step.run.steps < _MOST_BATCHES and self._watch.steps.count < 2 * _MOST_BATCHES
+            return step.run.steps < _MAX_BATCHES and self._watch.steps.count < 2 * _MAX_BATCHES
         inputs = sample.inputs_and_labels()[0]
         if not self._seen.is_new(inputs) and sample.step > 0:
             return False
         if sample.step >= self._skipped_steps:
             self._samples.append(sample)
             self._rows += len(inputs[0]) if inputs else 1
-        return self._rows < MOST_SAMPLES and len(self._samples) < _MOST_BATCHES
+        return self._rows < MAX_SAMPLES and len(self._samples) < _MAX_BATCHES
 
     def suggestion(self) -> Scheme:
         """The scheme for the net as it was before its first step."""
@@ -96,7 +96,7 @@ def _by_name(scheme: Scheme, params: dict[str, Param]) -> Scheme:
     for name in params:
         for chosen in resolver.assignments(name):
             param = chosen.param
-            if param.role != "constant" and (chosen.by_rule or chosen.origin == "default"):
+            if param.role != "constant" and (chosen.by_rule or chosen.origin == ORIGIN_DEFAULT):
                 role = None if isinstance(chosen.init, Keep) else param.role
                 rules.append(Rule(chosen.init, name=escape(param.name), role=role))
     return Scheme(rules)

@@ -15,9 +15,9 @@ from ..initializers.fitted import Fitted, Seeded
 from ..initializers.pretrained import Pretrained
 from ..model import GluonModel, Model
 from ..model.origins import Origin, is_draw
-from ..param import Param
+from ..param import RUNNING_ROLES, Param
 from ..schemes.loading import OpenFiles
-from ..schemes.resolver import Assignment, Resolver
+from ..schemes.resolver import ORIGIN_OWN, Assignment, Resolver
 from ..schemes.rule import Rule, RuleSet, rules_of
 from ..schemes.scheme import Scheme
 
@@ -25,7 +25,7 @@ _INITIALIZED = "initialized"
 _LOADED = "kept, as the script loads, sets or computes them"
 _OWN = "kept, as their layers have initializers of their own"
 _LEFT = "kept, as the config leaves them to the script"
-_MOST_NAMES = 4
+_MAX_NAMES = 4
 
 
 class InitConfig:
@@ -105,7 +105,7 @@ class InitConfig:
         origins = model.origins()
         groups = defaultdict(list)
         for name, param in model.declared().items():
-            if name in origins and param.role not in ("constant", "running_mean", "running_var"):
+            if name in origins and param.role not in ("constant", *RUNNING_ROLES):
                 is_loaded = origins[name] is not Origin.DRAWN and name not in given
                 groups[_LOADED if is_loaded else self._fate_of(param)].append(param)
         has_effect = any(
@@ -123,7 +123,7 @@ class InitConfig:
         chosen = self._chosen.get(param.name)
         if not chosen or isinstance(chosen.init, Keep):
             return _LEFT
-        return _OWN if chosen.origin == "own" and param.role == "weight" else _INITIALIZED
+        return _OWN if chosen.origin == ORIGIN_OWN and param.role == "weight" else _INITIALIZED
 
     def hands_over(self, name: str) -> bool:
         """Whether the config fills a parameter with values that count as loaded."""
@@ -133,8 +133,8 @@ class InitConfig:
 
 def _line(what: str, params: list[Param]) -> str:
     paths = [param.path for param in params]
-    if len(paths) > _MOST_NAMES:
-        paths[_MOST_NAMES - 1 : -1] = ["..."]
+    if len(paths) > _MAX_NAMES:
+        paths[_MAX_NAMES - 1 : -1] = ["..."]
     return f"{len(params)} parameters {what}: {', '.join(paths)}".rstrip(": ")
 
 

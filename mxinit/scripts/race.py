@@ -21,7 +21,7 @@ from .trials import Script, TrialResult
 
 #: A candidate has to beat what the script as it stands reaches in this many times the steps.
 _HEAD_START = 2
-_LEAST_NEW_STEPS = 40  # before the samples recur, for the loss on them to tell anything
+_MIN_NEW_STEPS = 40  # before the samples recur, for the loss on them to tell anything
 _OPTIONS = (
     "pass --maximize REGEX or --minimize REGEX, whose group is a validation figure that it prints"
 )
@@ -73,7 +73,7 @@ class ScriptRace:
             with located("the script as it stands cannot be compared"):
                 self._own = self._run_own(budget)
             self.learning_rate = self._own.learning_rate
-            self._by_training_loss = not self._figure and self._own.new_steps < _LEAST_NEW_STEPS
+            self._by_training_loss = not self._figure and self._own.new_steps < _MIN_NEW_STEPS
             names = list(self._inits)
             if self._by_training_loss and self._own.gain is not None and learns(self._own.gain):
                 names = [AS_IT_IS]
@@ -110,7 +110,7 @@ class ScriptRace:
         reports = [step for step, _ in own.figures]
         if reports and steps >= reports[0]:
             return max(step for step in reports if step <= steps)
-        has_no_loss = own.is_loss_unknown or own.new_steps < _LEAST_NEW_STEPS
+        has_no_loss = own.is_loss_unknown or own.new_steps < _MIN_NEW_STEPS
         if reports and (is_last or has_no_loss):
             return reports[0]
         return min(steps, self._steps_on_new_samples)
@@ -128,7 +128,7 @@ class ScriptRace:
     def _steps_on_new_samples(self) -> int:
         """The longest trial that is scored by its loss. `suggest` is fitted to later batches."""
         own = self._own
-        if self._by_training_loss or own.new_steps < _LEAST_NEW_STEPS:
+        if self._by_training_loss or own.new_steps < _MIN_NEW_STEPS:
             return 0
         return min([own.new_steps // _HEAD_START, *(step for step, _ in own.figures[:1])])
 

@@ -22,7 +22,7 @@ from ..initializers.config import loads
 from .process import IsolatedProcess, Isolation
 
 _PATIENCE = 8  # times the longest wait so far
-_LEAST_PATIENCE = 15  # seconds
+_MIN_PATIENCE = 15  # seconds
 _FIRST_PATIENCE = 1800
 _START_TRIAL = (
     f"import runpy, sys; sys.path[0] = {str(Path(__file__).parents[2])!r}; "
@@ -114,7 +114,7 @@ class Script:
     def _patience(self) -> float:
         if self._longest_wait is None:
             return _FIRST_PATIENCE
-        return max(_PATIENCE * self._longest_wait, _LEAST_PATIENCE)
+        return max(_PATIENCE * self._longest_wait, _MIN_PATIENCE)
 
     def suggestion(self, skipped_steps: int = 0) -> mx.init.Initializer:
         """`suggest`, fitted to the script's batches after `skipped_steps`."""

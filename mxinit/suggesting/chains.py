@@ -17,7 +17,7 @@ from .builder import SEE_THROUGH, SchemeBuilder
 from .choices import rounded
 
 #: The distortions of a chain's activations may add up to this. Five ReLUs reach it.
-MOST_DISTORTION = 2.55
+MAX_DISTORTION = 2.55
 #: The total distortion that remains in a chain, if it has to be made more linear.
 DISTORTION_LEFT = 0.25
 _LINEAR = Curve(GRID)
@@ -90,7 +90,7 @@ class _Chains:
         # channels made from those few blows the gradient up.
         if not _is_dense(layer) and builder.graph.feeds_norm(layer):
             return False
-        is_long = self.lengths[layer] * curve.distortion() > MOST_DISTORTION
+        is_long = self.lengths[layer] * curve.distortion() > MAX_DISTORTION
         return is_long and _halves_line_up(builder, layer, self.following[layer])
 
     def _consistent(self, layers: set[Node]) -> set[Node]:

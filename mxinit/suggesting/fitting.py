@@ -18,10 +18,10 @@ from .scales import last_layers, reinitialize
 from .whitening import whiten
 
 #: `suggest` reads no more than this.
-MOST_SAMPLES = 2048
+MAX_SAMPLES = 2048
 # Deeper nets train only because their formulas keep them close to linear.
-_MOST_DEPTH = 30
-_MOST_VALUES = 20_000_000  # fitted values in all, so that the config stays within its limit
+_MAX_DEPTH = 30
+_MAX_VALUES = 20_000_000  # fitted values in all, so that the config stays within its limit
 
 
 def fit_to_batches(builder: SchemeBuilder, batches: list[Batch], seed: int) -> None:
@@ -31,7 +31,7 @@ def fit_to_batches(builder: SchemeBuilder, batches: list[Batch], seed: int) -> N
     """
     graph = builder.graph
     depth = max(map(_count_layers, graph.main_paths), default=0)
-    if depth > _MOST_DEPTH or len(graph.branches) > 2 * _MOST_DEPTH:
+    if depth > _MAX_DEPTH or len(graph.branches) > 2 * _MAX_DEPTH:
         builder.notes["depth"] = (
             "Nothing is fitted to the data, as a net this deep needs its formulas."
         )
@@ -46,7 +46,7 @@ def fit_to_batches(builder: SchemeBuilder, batches: list[Batch], seed: int) -> N
     for layer in graph.flow:
         if not _can_be_fitted(builder, layer):
             continue
-        if builder.stored + math.prod(builder.param(layer).sizes) > _MOST_VALUES:
+        if builder.stored + math.prod(builder.param(layer).sizes) > _MAX_VALUES:
             continue
         key = subkey(str(seed).encode(), builder.param(layer).path)
         if layer not in graph.heads:

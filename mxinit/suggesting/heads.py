@@ -15,10 +15,10 @@ from .builder import SchemeBuilder
 from .layer_inputs import LayerInputs, table_of
 from .whitening import principal
 
-_MOST_VALUES = 1 << 25  # of all the inputs and outputs
-_MOST_DIRECTIONS = 1024
+_MAX_VALUES = 1 << 25  # of all the inputs and outputs
+_MAX_DIRECTIONS = 1024
 # A fitted weight's RMS over the formula's. It multiplies the gradients of all the other layers.
-_MOST_GROWTH = 4
+_MAX_GROWTH = 4
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def fit_head(builder: SchemeBuilder, layer_inputs: LayerInputs, head: Node, key:
         return
 
     caution = _REGRESSION if builder.is_regression else _CLASSIFICATION
-    variances, directions = principal(rows, min(_MOST_DIRECTIONS, *rows.shape), key)
+    variances, directions = principal(rows, min(_MAX_DIRECTIONS, *rows.shape), key)
     damped = (variances + caution.ridge * rms(rows) ** 2)[:, None]
     step = directions @ (directions.T @ (rows.T @ targets) / len(rows) / damped)
     lengths = [0, *2.0 ** np.arange(-4, 3)]
@@ -70,7 +70,7 @@ def fit_head(builder: SchemeBuilder, layer_inputs: LayerInputs, head: Node, key:
     # What is left of the drawn weight without the input's leading directions.
     residual = drawn - directions @ (directions.T @ drawn * variances[:, None] / damped)
     fitted = caution.step_share * length * step
-    fitted *= min(_MOST_GROWTH * rms(drawn) / (rms(fitted) or 1), 1)
+    fitted *= min(_MAX_GROWTH * rms(drawn) / (rms(fitted) or 1), 1)
     mean_output = bias + length * shift
     baseline = loss.held_out(0 * step, mean_output)
     # Keep as much of the drawn weight as still beats a constant output.
@@ -96,7 +96,7 @@ def _inputs(
     for batch, data in layer_inputs.inputs(head):
         batches.append(batch)
         tables.append(table_of(head, data, width))
-        if len(tables) * len(tables[0]) * (width + units) > _MOST_VALUES:
+        if len(tables) * len(tables[0]) * (width + units) > _MAX_VALUES:
             break
     return batches, tables
 

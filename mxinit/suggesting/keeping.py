@@ -18,14 +18,13 @@ from ..graph.axes import axes_of
 from ..graph.nodes import Node, Operator, upstream
 from ..initializers.constant import Keep
 from ..model.origins import Origin
-from ..param import Param
+from ..param import RUNNING_ROLES, Param
 from ..replica import Replica
 from ..replica.batch import Batch
 from ..schemes.rule import Rule
 
 #: A net is dead if less than this share of a signal gets through it.
-_LEAST_SIGNAL = 1e-4
-_STATISTICS = ("running_mean", "running_var")  # the roles that a forward pass updates
+_MIN_SIGNAL = 1e-4
 _REASONS = {Origin.STEPPED: "trained", Origin.GIVEN: "loaded or set"}
 ALL_KEPT = (
     "Every weight is kept, as none is newly drawn. "
@@ -107,7 +106,7 @@ def _not_drawn(
 
 def _diverged_layers(params: list[Param], values: dict[str, NDArray]) -> set[Any]:
     """The keys of the layers in which training has left a value that is not finite."""
-    updated = [p for p in params if p.trainable or p.role in _STATISTICS]
+    updated = [p for p in params if p.trainable or p.role in RUNNING_ROLES]
     return {_layer_key(p) for p in updated if not _is_finite(values[p.name])}
 
 
@@ -125,7 +124,7 @@ def _kept_of(layer: list[Param], origins: dict[str, Origin]) -> dict[str, Origin
 
     Running statistics change without any training, so they are kept only along with others.
     """
-    statistics = [p for p in layer if p.role in _STATISTICS]
+    statistics = [p for p in layer if p.role in RUNNING_ROLES]
     held = [p for p in layer if origins[p.name] is not Origin.DRAWN and p not in statistics]
     if not held:
         return {}
@@ -151,7 +150,7 @@ def _passes_a_signal(replica: Replica, batch: Batch, kept: Collection[str]) -> b
     signals = _signals_read(replica, batch, kept, last_layers, earlier)
     entering = [_signal(x, batch.sample_axis) for x in arrays_in(batch.inputs)]
     nonzero = [signal for signal in entering if signal]
-    least = _LEAST_SIGNAL * min([1.0, *nonzero])
+    least = _MIN_SIGNAL * min([1.0, *nonzero])
     return not signals or any(least < signal < np.inf for signal in signals)
 
 

@@ -7,10 +7,10 @@ from .builder import SchemeBuilder
 from .rescaling import LayerCall
 from .scales import reinitialize
 
-_MOST_FACTOR = 4  # between the user's scale and the formula's, in one layer
+_MAX_FACTOR = 4  # between the user's scale and the formula's, in one layer
 # The bounds on the RMS that a last layer reads, relative to what the formulas give it.
-_LEAST_SIGNAL = 1 / 30
-_MOST_SIGNAL = 4
+_MIN_SIGNAL = 1 / 30
+_MAX_SIGNAL = 4
 
 
 def keep_healthy_scales(builder: SchemeBuilder) -> None:
@@ -20,7 +20,7 @@ def keep_healthy_scales(builder: SchemeBuilder) -> None:
         return
     usual = _read_by_heads(builder, {})
     kept = _read_by_heads(builder, factors)
-    if all(_LEAST_SIGNAL * usual[n] <= kept.get(n, 0) <= _MOST_SIGNAL * usual[n] for n in usual):
+    if all(_MIN_SIGNAL * usual[n] <= kept.get(n, 0) <= _MAX_SIGNAL * usual[n] for n in usual):
         for name, factor in factors.items():
             builder.scale(name, factor, "at the scale that it has now")
 
@@ -37,7 +37,7 @@ def _factors(builder: SchemeBuilder) -> dict[str, float]:
     factors = {
         name: std / (standard_deviation(weights[name]) or 1e-30) for name, std in own.items()
     }
-    return {name: x for name, x in factors.items() if 1 / _MOST_FACTOR < x < _MOST_FACTOR}
+    return {name: x for name, x in factors.items() if 1 / _MAX_FACTOR < x < _MAX_FACTOR}
 
 
 def _read_by_heads(builder: SchemeBuilder, factors: dict[str, float]) -> dict[str, float]:

@@ -27,10 +27,10 @@ _NORMALIZED_GAIN = 0.5  # before a norm layer the scale sets only how fast a wei
 _NEGLIGIBLE = 0.1  # a residual branch that is to be smaller than this starts at zero
 _SMALL_GAIN = 0.1  # a factor on the gain of a layer that feeds an exponential
 _EXPONENTIAL = 1000  # an activation that exceeds this on the grid counts as an exponential
-_MOST_FREQUENT_ROWS = 256  # an alphabet's rows are all updated often, and a vocabulary's are not
+_MAX_FREQUENT_ROWS = 256  # an alphabet's rows are all updated often, and a vocabulary's are not
 # The bounds on the std of an embedding with more rows than that.
-_LEAST_SIGMA = 0.02
-_MOST_SIGMA = 0.1
+_MIN_SIGMA = 0.02
+_MAX_SIGMA = 0.1
 #: The kinds of node that a term may pass on its way into a sum.
 _WITHIN_A_SUM = ("add", "custom", "scale", "identity", "reshape", "other")
 #: The kinds of node that may follow the last layer of a residual branch.
@@ -164,7 +164,7 @@ def _bound_sigma(builder: SchemeBuilder, layer: Node) -> float | None:
         sigma = OUTPUT_SHARE * builder.params[name].sizes[1] ** -0.5
         reasons[sigma] = "it is a last layer too, so it starts small"
     if _has_rare_rows(builder, name):
-        sigma = float(np.clip(context.present_std(name) or 0, _LEAST_SIGMA, _MOST_SIGMA))
+        sigma = float(np.clip(context.present_std(name) or 0, _MIN_SIGMA, _MAX_SIGMA))
         reasons[sigma] = "most rows get too few updates to lose the noise of large values"
         _mark_small_after(builder, layer)
     if not reasons:
@@ -175,7 +175,7 @@ def _bound_sigma(builder: SchemeBuilder, layer: Node) -> float | None:
 
 
 def _has_rare_rows(builder: SchemeBuilder, name: str) -> bool:
-    return builder.params[name].sizes[0] > _MOST_FREQUENT_ROWS
+    return builder.params[name].sizes[0] > _MAX_FREQUENT_ROWS
 
 
 def _mark_small_after(builder: SchemeBuilder, layer: Node) -> None:

@@ -29,8 +29,8 @@ from .choices import rounded
 from .rescaling import LayerCall, scale_of
 
 _TOLERATED_DRIFT = 4  # in a layer's RMS, before it gets a gain of its own
-_MOST_CORRECTION = 100  # a signal that is further off than this was lost, not scaled
-_MOST_UNEXPLAINED = 3  # more such gains would only paper over an activation that was missed
+_MAX_CORRECTION = 100  # a signal that is further off than this was lost, not scaled
+_MAX_UNEXPLAINED = 3  # more such gains would only paper over an activation that was missed
 _FAR_PRIOR = 4  # an author's bias is replaced if it adds this many times the least loss
 #: The initial spread of the output: a share of the targets' spread, or an RMS for logits.
 OUTPUT_SHARE = 0.5
@@ -38,7 +38,7 @@ OUTPUT_SHARE = 0.5
 
 def reinitialize(builder: SchemeBuilder) -> None:
     """Initialize the replica with the builder's scheme so far."""
-    builder.context.replica.restart(builder.context.values(builder.scheme(), 0))
+    builder.context.replica.set_weights(builder.context.values(builder.scheme(), 0))
 
 
 def wake_zeros(builder: SchemeBuilder) -> None:
@@ -193,11 +193,11 @@ def _correct_drift(builder: SchemeBuilder, node: Node, name: str, drift: float) 
     path = builder.params[name].path
     if node.sources[0].behind(*SEE_THROUGH).kind in ("other", "custom"):
         builder.unexplained.append(path)
-    if drift <= 1 / _MOST_CORRECTION:
+    if drift <= 1 / _MAX_CORRECTION:
         note = f"The signal is lost before {path}, and no gain would restore it."
         builder.notes.setdefault("signal", note)
         return 1
-    if len(builder.unexplained) > _MOST_UNEXPLAINED:
+    if len(builder.unexplained) > _MAX_UNEXPLAINED:
         note = f"What comes before {path} is not understood, and keeps changing the scale."
         builder.notes.setdefault("signal", note)
         return 1
@@ -254,7 +254,7 @@ def _scale_head_to_task(
     baseline: float,
 ) -> None:
     """Set the weight and bias of one last layer. `baseline` is the loss of the `constants`."""
-    constant_outputs = probe.spread_out(constants)
+    constant_outputs = probe.broadcast(constants)
     step, lowest = probe.free_descent(constant_outputs, [head])
     has_targets = False
     spread = 1.0
@@ -289,7 +289,7 @@ def _check_prior(
     if not bias or bias not in builder.settled:
         return np.zeros(1)
     prior = as_numpy(builder.context.replica.weights[bias]).mean(keepdims=True)
-    loss = probe.loss(probe.spread_out({**constants, head.weight or "": prior}))
+    loss = probe.loss(probe.broadcast({**constants, head.weight or "": prior}))
     if loss > baseline + _FAR_PRIOR * abs(baseline) and bias not in builder.context.kept:
         builder.settled.discard(bias)
         builder.choose(bias, ZERO, "its own initializer is far from the labels")

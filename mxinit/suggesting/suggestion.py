@@ -13,19 +13,19 @@ from ..replica import Replica, open_ready
 from ..replica.batch import Batch
 from ..schemes.scheme import Scheme
 from ..training.baseline import of_one_shape
-from ..training.batches import Item, one_or_many, read_items
+from ..training.batches import Item, read_items, require_one_source
 from ..training.objective import Loss
 from ..worker import in_worker
 from . import recipes, scales
 from .builder import SchemeBuilder
 from .chains import long_chains
 from .context import InitContext
-from .fitting import MOST_SAMPLES, fit_to_batches
+from .fitting import MAX_SAMPLES, fit_to_batches
 from .keeping import ALL_KEPT, keeps_everything
 from .own_scales import keep_healthy_scales
 
-_LEAST_ALIKE = 0.9  # a fit needs this share of the batches to have the same shape
-_MOST_LISTED = 8  # parameters in one note
+_MIN_ALIKE = 0.9  # a fit needs this share of the batches to have the same shape
+_MAX_LISTED = 8  # parameters in one note
 _STEPS = (
     recipes.own_initializers,
     recipes.gains,
@@ -60,11 +60,11 @@ def suggest(
     initialized, and is not changed. What is frozen, loaded or trained gets `Keep` rules; the path
     globs in `keep` take the place of the last two.
     """
-    one_or_many(data, label, batches)
+    require_one_source(data, label, batches)
     target = open_model(model)
     items = [(data, label)]
     if batches is not None:
-        items = read_items(target, batches, loss is not None, 0, MOST_SAMPLES)
+        items = read_items(target, batches, loss is not None, 0, MAX_SAMPLES)
     if _has_deferred_values(target):  # they count as loaded too
         target = open_ready(model, items[0][0])
     return suggest_for(target, items, loss, keep, integer("seed", seed, least=0))
@@ -123,13 +123,13 @@ def suggestion(context: InitContext, batches: Sequence[Batch] = (), seed: int = 
 def _batches_to_fit(batches: Sequence[Batch], lead: Batch) -> list[Batch]:
     """Enough of the batches that have the shape of `lead`, or none if too many have another."""
     alike = [batch for batch in batches if batch.form == lead.form]
-    if len(alike) < _LEAST_ALIKE * sum(batch.size == lead.size for batch in batches):
+    if len(alike) < _MIN_ALIKE * sum(batch.size == lead.size for batch in batches):
         return []  # a fit to one bucket can be far off on the others
-    return alike[: max(MOST_SAMPLES // lead.size, 2)]
+    return alike[: max(MAX_SAMPLES // lead.size, 2)]
 
 
 def _listed(params: list[Param]) -> str:
-    paths = ", ".join(param.path for param in params[:_MOST_LISTED])
-    if len(params) > _MOST_LISTED:
-        return f"{paths} and {len(params) - _MOST_LISTED} more"
+    paths = ", ".join(param.path for param in params[:_MAX_LISTED])
+    if len(params) > _MAX_LISTED:
+        return f"{paths} and {len(params) - _MAX_LISTED} more"
     return paths

@@ -14,12 +14,12 @@ from ..sampling import Distribution, orthogonal, subkey
 from .builder import SchemeBuilder
 from .layer_inputs import LayerInputs, table_of
 
-_MOST_VALUES = 1 << 24  # in a layer's table
+_MAX_VALUES = 1 << 24  # in a layer's table
 _SIZE = 0.7  # the output's RMS, relative to the formula's
 _NORMALIZED_SIZE = 1.5  # before a norm layer: the weight's RMS, relative to the formula's
-_LEAST_SIZE = 0.35  # of the output, as a share of what the formulas alone give
+_MIN_SIZE = 0.35  # of the output, as a share of what the formulas alone give
 _ROWS = 4096  # that a narrow layer is fitted to
-_MOST_MISFIT = 2  # the factor by which the output's variance may differ on other samples
+_MAX_MISFIT = 2  # the factor by which the output's variance may differ on other samples
 
 
 def whiten(
@@ -46,7 +46,7 @@ def whiten(
     bias = _free_bias(builder, layer)
     offsets = np.zeros((groups, units))
     # The layers before it have made the signal smaller already, and that must not add up.
-    share = max(_SIZE, _LEAST_SIZE * usual_input / (rms(training) or 1))
+    share = max(_SIZE, _MIN_SIZE * usual_input / (rms(training) or 1))
     for group, formula in enumerate(matrices):
         rows = training[:, group]
         mean = rows.mean(axis=0, dtype=float).astype(rows.dtype)
@@ -59,7 +59,7 @@ def whiten(
             matrix = _whitening(rows - mean, units, subkey(key, group))
         size = rms((rows[:_ROWS] - mean) @ matrix.T)
         held_out_size = rms((held_out[:_ROWS, group] - mean) @ matrix.T)
-        if not 1 / _MOST_MISFIT < (held_out_size / (size or 1)) ** 2 < _MOST_MISFIT:
+        if not 1 / _MAX_MISFIT < (held_out_size / (size or 1)) ** 2 < _MAX_MISFIT:
             return
         if is_normalized:  # then the length of a weight sets only how fast it turns
             matrix *= _NORMALIZED_SIZE * rms(formula) / rms(matrix)
@@ -110,7 +110,7 @@ def _as_matrices(layer: Node, blocks: np.ndarray) -> tuple[np.ndarray, np.ndarra
 
 def _tables(layer_inputs: LayerInputs, layer: Node, width: int) -> list[np.ndarray]:
     """For each of enough batches, some of the rows that the layer reads."""
-    wanted = min(max(8 * width, _ROWS), _MOST_VALUES // width)
+    wanted = min(max(8 * width, _ROWS), _MAX_VALUES // width)
     tables = []
     for _, data in layer_inputs.inputs(layer):
         tables.append(table_of(layer, data, width, wanted // 4))

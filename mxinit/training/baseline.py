@@ -16,13 +16,13 @@ from .loss_probe import LossProbe, Values
 from .objective import Loss
 
 #: A net learns if its `Baseline.gain` is above this.
-LEAST_GAIN = 0.03
-_LEAST_SAMPLES = 32  # for a constant to be fitted to
+MIN_GAIN = 0.03
+_MIN_SAMPLES = 32  # for a constant to be fitted to
 
 
 def learns(gain: float) -> bool:
     """Whether a gain, on samples that the net has not trained on, is clearly above none."""
-    return bool(gain > LEAST_GAIN)
+    return bool(gain > MIN_GAIN)
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class ConstantOutput:
 
     def __init__(self, replica: Replica, batches: Sequence[Batch], loss: Loss | None) -> None:
         first, *others = _enough_of(batches)
-        probe = LossProbe(replica, first, loss, replica.graph.exits)
+        probe = LossProbe(replica, first, loss, replica.graph.output_layers)
         self._best: dict[str, np.ndarray] = {}
         if not probe.now:
             self._room = 1.0
@@ -50,7 +50,7 @@ class ConstantOutput:
         with probe.averaged_with(others):
             self._best, value = probe.best_constant(per_unit=False)
         most_room = max(abs(value), 1)  # a likelihood can have any offset, and no floor
-        room = value - probe.floor(probe.spread_out(self._best), value - most_room)
+        room = value - probe.floor(probe.broadcast(self._best), value - most_room)
         if room > 0:
             self._room = min(room, most_room)
         else:  # a loss that compares samples with each other is flat at a constant
@@ -61,13 +61,15 @@ class ConstantOutput:
 
         The mean has whatever the net has learned of the labels' frequencies, as a dead one can.
         """
-        probes = [LossProbe(replica, x, loss, replica.graph.exits) for x in _enough_of(batches)]
+        probes = [
+            LossProbe(replica, x, loss, replica.graph.output_layers) for x in _enough_of(batches)
+        ]
         probe = probes[0]
         options = []
         if len(probes) * batches[0].size > 1:
             options.append({node: _mean_output(probes, node) for node in probe.now})
         if all(node.weight in self._best for node in probe.now):
-            options.append(probe.spread_out(self._best))
+            options.append(probe.broadcast(self._best))
         least = min(_loss_on(probe, batches, values) for values in options or [probe.now])
         return Baseline(least, self._room)
 
@@ -76,7 +78,7 @@ def _enough_of(batches: Sequence[Batch]) -> list[Batch]:
     """The first batch, with more of the same shape if it is small."""
     first = batches[0]
     alike = [batch for batch in batches if batch.form == first.form]
-    return alike[: max(_LEAST_SAMPLES // first.size, 1)] if first.size < 8 else [first]
+    return alike[: max(_MIN_SAMPLES // first.size, 1)] if first.size < 8 else [first]
 
 
 def of_one_shape(batches: Sequence[Batch]) -> list[int]:

@@ -14,7 +14,7 @@ from ..graph.symbols import input_count
 from ..model import GluonModel, Model
 from ..replica.reading import is_data_batch
 
-MOST_BYTES = 1 << 30  # beyond this, trials cycle through the batches that were read
+MAX_BYTES = 1 << 30  # beyond this, trials cycle through the batches that were read
 
 #: The model's inputs and the label, as the user gave them.
 Item = tuple[tuple[Any, ...], Any]
@@ -33,7 +33,7 @@ def read_items(
     if isinstance(model, GluonModel) and not has_loss:
         wanted = input_count(model.source)
     items: list[Item] = []
-    room = MOST_BYTES
+    room = MAX_BYTES
     _rewind(batches)
     try:
         for given in batches:
@@ -60,7 +60,7 @@ def _measure(data: Sequence[Any]) -> tuple[int, int]:
     return size, 4 * values
 
 
-def one_or_many(data: Sequence[Any], label: Any, batches: Any) -> None:
+def require_one_source(data: Sequence[Any], label: Any, batches: Any) -> None:
     """Raise if the data is given twice."""
     if batches is not None and (data or label is not None):
         raise MxinitError("pass either a batch and its label, or batches=, and not both")

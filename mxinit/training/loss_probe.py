@@ -163,7 +163,7 @@ class LossProbe:
         result = map_arrays(lambda _: in_this_mode(next(outputs)), self._form)
         return objective(replica, result, batch, self._loss), arrays
 
-    def spread_out(self, constants: Constants) -> Values:
+    def broadcast(self, constants: Constants) -> Values:
         """Broadcast `constants`, which go by the name of a layer's weight, to whole outputs."""
         values = {}
         for node, axis in self._unit_axes.items():
@@ -183,7 +183,7 @@ class LossProbe:
             tables = self._gradient_by_unit(initial)
             targets = {name: 2 * table.mean().reshape(1) for name, table in tables.items()}
             shared, _ = self._descend(initial, targets)
-            return shared, self.loss(self.spread_out(shared))
+            return shared, self.loss(self.broadcast(shared))
         shared, value = self._descend(initial, {})
         if not per_unit:
             return shared, value
@@ -192,14 +192,14 @@ class LossProbe:
         if not targets:
             return shared, value
         found, _ = self._descend(initial, targets)
-        return found, self.loss(self.spread_out(found))
+        return found, self.loss(self.broadcast(found))
 
     def _off_the_plateau(self, shared: Constants, loss: float) -> Constants:
         """Halve large constants while the `loss` hardly rises, as no gradient would reach them."""
         for name in list(shared):
             while abs(shared[name][0]) > 1:
                 nearer = {**shared, name: shared[name] / 2}
-                if self.loss(self.spread_out(nearer)) > loss + abs(loss) / 100:
+                if self.loss(self.broadcast(nearer)) > loss + abs(loss) / 100:
                     break
                 shared = nearer
         return shared
@@ -222,7 +222,7 @@ class LossProbe:
         return initial, targets
 
     def _gradient_by_unit(self, constants: Constants) -> dict[str, np.ndarray]:
-        _, gradients = self.gradient(self.spread_out(constants))
+        _, gradients = self.gradient(self.broadcast(constants))
         return self._by_unit(gradients)
 
     def _by_unit(self, gradients: Values) -> dict[str, np.ndarray]:
@@ -246,7 +246,7 @@ class LossProbe:
             return dict(zip(initial, np.split(point, ends)))
 
         def loss_and_gradient(point: np.ndarray) -> tuple[float, np.ndarray]:
-            value, gradients = self.gradient(self.spread_out(as_constants(point)))
+            value, gradients = self.gradient(self.broadcast(as_constants(point)))
             tables = self._by_unit(gradients)
             sums = [tables[name].reshape(len(x), -1).sum(1) for name, x in initial.items()]
             gradient = np.concatenate(sums)

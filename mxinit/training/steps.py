@@ -41,7 +41,7 @@ class Training:
         self._rescale = optimizer.rescale_grad
         self._update = Updater(self.weights, self.names, optimizer, optimizer_spec.is_elementwise)
         with replica.using(self.weights):
-            self._forward = replica.trainee(own_loss=loss is None)
+            self._forward = replica.training_forward(own_loss=loss is None)
         self.gradients: dict[str, NDArray] = {}
         #: The n of `trainer.step(n)` on the first batch.
         self.divisor = 0

@@ -13,8 +13,8 @@ from mxnet.ndarray import NDArray
 
 from ..graph.axes import axes_of
 from ..replica import Replica
-from ..replica.batch import Batch
-from .baseline import LEAST_GAIN, Baseline, ConstantOutput, of_one_shape
+from ..replica.batch import FIRST_INPUT, Batch
+from .baseline import MIN_GAIN, Baseline, ConstantOutput, of_one_shape
 from .loss_probe import LossProbe
 from .objective import Loss, hybridized
 from .optimizer import OptimizerSpec
@@ -24,9 +24,9 @@ from .trials import Trial, window
 # If the data allows it, at least so many batches and so many samples are held out.
 _HELD_OUT_BATCHES = 12
 _HELD_OUT_SAMPLES = 128
-_MOST_JUDGED = 20  # batches on which a trial is compared with the baseline
+_MAX_JUDGED = 20  # batches on which a trial is compared with the baseline
 _SMALL_BATCH = 32  # samples in each batch that is drawn from a single large one
-_LEAST_TO_SPLIT = 8  # samples that a single batch needs for some to be held out
+_MIN_TO_SPLIT = 8  # samples that a single batch needs for some to be held out
 
 
 def _is_checkpoint(steps: int) -> bool:
@@ -84,9 +84,9 @@ class Task:
         graph = self.replica.graph
         rng = np.random.RandomState(self._seed)
         axes = axes_of(graph.flow, batch.sample_axis)
-        sample_axis = next((axes[node][0] for node in graph.flow if node.name == "<input 0>"), 0)
+        sample_axis = next((axes[node][0] for node in graph.flow if node.name == FIRST_INPUT), 0)
         batch = replace(batch, sample_axis=sample_axis)
-        if batch.size < _LEAST_TO_SPLIT or not self._has_samples(batch):
+        if batch.size < _MIN_TO_SPLIT or not self._has_samples(batch):
             return
         order = rng.permutation(batch.size)
         held_out = order[: batch.size // 4]
@@ -102,10 +102,10 @@ class Task:
 
         If they are, reordering them only reorders the outputs.
         """
-        exits = self.replica.graph.exits
+        output_layers = self.replica.graph.output_layers
         rolled = batch.take(np.roll(np.arange(batch.size), 1))
-        outputs = LossProbe(self.replica, batch, self.loss, exits).now
-        rolled_outputs = LossProbe(self.replica, rolled, self.loss, exits).now
+        outputs = LossProbe(self.replica, batch, self.loss, output_layers).now
+        rolled_outputs = LossProbe(self.replica, rolled, self.loss, output_layers).now
         for node, output in outputs.items():
             values = np.sort(output, axis=None)
             others = np.sort(rolled_outputs.get(node, output), axis=None)
@@ -149,7 +149,7 @@ class Task:
             curves = [trial.latest()]
         indices = of_one_shape(batches)
         constant = self._constant
-        indices = indices[:: math.ceil(len(indices) / _MOST_JUDGED)]
+        indices = indices[:: math.ceil(len(indices) / _MAX_JUDGED)]
         judged = [batches[index] for index in indices]
         with self.replica.using(trial.state.weights):
             baseline = constant.baseline(self.replica, judged, self.loss)
@@ -160,7 +160,7 @@ class Task:
         """The trial's gain over the baseline, or its final training gain if it has collapsed."""
         baseline, loss = self.standing(trial, on_training)
         gain = baseline.gain(loss)
-        if self._held_out and not on_training and gain > LEAST_GAIN:
+        if self._held_out and not on_training and gain > MIN_GAIN:
             at_the_end = self.gain(trial, on_training=True)
-            return gain if at_the_end > LEAST_GAIN else at_the_end
+            return gain if at_the_end > MIN_GAIN else at_the_end
         return gain

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 FEW_STEPS = 6  # in fewer, one hard batch looks like divergence
-_MOST_SHIFT = 20  # half decades that a search may go from its first learning rate
-_MOST_SHIFT_ON_A_PLATEAU = 6  # half decades that it goes down while no trial learns
+_MAX_SHIFT = 20  # half decades that a search may go from its first learning rate
+_MAX_SHIFT_ON_A_PLATEAU = 6  # half decades that it goes down while no trial learns
 
 
 def has_blown_up(losses: Sequence[float]) -> bool:
@@ -84,7 +84,7 @@ def search_rate(trial_at: Callable[[float], Trial | None], rate: float, steps: i
     scores: dict[int, float] = {}  # by the shift from `rate`, in half decades
     shift = 0
     best = 0
-    while abs(shift) <= _MOST_SHIFT:
+    while abs(shift) <= _MAX_SHIFT:
         trial = trial_at(shifted_rate(rate, shift))
         if not trial:
             break
@@ -101,7 +101,7 @@ def search_rate(trial_at: Callable[[float], Trial | None], rate: float, steps: i
             shift = lowest - 2
         elif best == highest:
             shift = highest + 2
-        elif is_plateau and lowest > -_MOST_SHIFT_ON_A_PLATEAU:
+        elif is_plateau and lowest > -_MAX_SHIFT_ON_A_PLATEAU:
             shift = lowest - 2
         else:
             break

@@ -15,9 +15,9 @@ from ..diagnosis.findings import ERROR, WARNING, Finding
 from ..diagnosis.sample import Sample
 from ..model import GluonModel, open_model
 
-_MOST_BATCHES = 64
-_MOST_FEATURES = 256
-_MOST_VALUES = 1 << 14
+_MAX_BATCHES = 64
+_MAX_FEATURES = 256
+_MAX_VALUES = 1 << 14
 
 
 class _Scale(NamedTuple):
@@ -49,11 +49,11 @@ class LoopChecks:
         for values in arrays:
             table = np.moveaxis(np.atleast_1d(values), int(is_time_major and values.ndim > 1), 0)
             table = table.reshape(len(table), -1)
-            table = evenly_spaced(table, _MOST_FEATURES).astype(float)
+            table = evenly_spaced(table, _MAX_FEATURES).astype(float)
             moments.append((table.mean(axis=0), table.var(axis=0), len(table)))
         self._batches.append(moments)
         self._trained_on += map(_scale, arrays[:1])
-        if len(self._batches) == _MOST_BATCHES:
+        if len(self._batches) == _MAX_BATCHES:
             del self._batches[1::2], self._trained_on[1::2]
 
     @property
@@ -95,7 +95,7 @@ class LoopChecks:
                 between = np.var([mean for mean, _, _ in alike], axis=0, ddof=1).sum()
                 by_chance = np.mean([variance.sum() / (n - 1) for _, variance, n in alike])
                 ratio = max(ratio, between / (by_chance + 1e-3 * between or 1))
-        if not ratio > limit.MOST_ORDER:
+        if not ratio > limit.MAX_ORDER:
             return None
         return ratio, (
             f"The batches differ from each other {ratio:.3g} times as much as random ones would, "
@@ -118,10 +118,7 @@ class LoopChecks:
         faults = []
         for shape, mean, std in self._predicted_on:
             distance = max(min(means) - mean, mean - max(means)) / (max(stds) or 1)
-            if (
-                distance > 1
-                or not min(stds) / limit.MOST_SCALE < std < max(stds) * limit.MOST_SCALE
-            ):
+            if distance > 1 or not min(stds) / limit.MAX_SCALE < std < max(stds) * limit.MAX_SCALE:
                 usual = f"{np.mean(means):.3g} and {np.mean(stds):.3g}"
                 faults.append((std, f"a mean of {mean:.3g} and a std of {std:.3g}, but {usual}"))
             elif len(shape) > 3 and len(sizes) == 1 and shape[2:] not in sizes:
@@ -162,5 +159,5 @@ def _is_dense(array: Any) -> bool:
 
 
 def _scale(values: np.ndarray) -> _Scale:
-    some = evenly_spaced(values.reshape(-1), _MOST_VALUES).astype(float)
+    some = evenly_spaced(values.reshape(-1), _MAX_VALUES).astype(float)
     return _Scale(values.shape, float(some.mean()), float(some.std()))

@@ -20,15 +20,15 @@ from .loop_checks import LoopChecks, non_finite
 from .passes import Pass, mean_of
 from .rerun import Rerun
 
-MOST_TRACES = 200
-_MOST_WAITING_VALUES = 1 << 26  # in the snapshots of the samples that wait to be traced
+MAX_TRACES = 200
+_MAX_WAITING_VALUES = 1 << 26  # in the snapshots of the samples that wait to be traced
 
 
 class OptimizerRun:
     """The steps on one set of parameters, and on any that follow after the same backward pass."""
 
     def __init__(self, writer: Any) -> None:
-        self.run = Run(MOST_TRACES, writer)
+        self.run = Run(MAX_TRACES, writer)
         self.rerun = Rerun()
         self.checks = LoopChecks()
         self.steps = 0
@@ -82,7 +82,7 @@ class OptimizerRun:
             self.trace_waiting()
             return
         size = sum(map(count_values, sample.snapshot.held().values())) or 1
-        if len(self._waiting) > min(max(_MOST_WAITING_VALUES // size, 2), MOST_TRACES):
+        if len(self._waiting) > min(max(_MAX_WAITING_VALUES // size, 2), MAX_TRACES):
             del self._waiting[-2::-2]
 
     def trace_waiting(self) -> None:

@@ -19,11 +19,11 @@ from ..training.task import Task
 from ..training.trials import Trial
 from ..worker import in_worker
 
-_MOST_BATCHES = 256
-_MOST_VALUES = 1 << 26
-_MOST_REPEATS = 64
-_MOST_RATES = 20_000
-_LEAST_NEW_BATCHES = 8  # for some to be held out
+_MAX_BATCHES = 256
+_MAX_VALUES = 1 << 26
+_MAX_REPEATS = 64
+_MAX_RATES = 20_000
+_MIN_NEW_BATCHES = 8  # for some to be held out
 _USUAL_STEPS = 200
 _TIMED_STEPS = 4
 _TRIALS_IN_ALL = 9  # as long as the longest, with the searches for a learning rate and `suggest`
@@ -50,7 +50,7 @@ class Rerun:
         if self._optimizer is None:
             self._optimizer = optimizer
             self._rescale_grad = optimizer.rescale_grad / sample_share
-        if len(self._rates) < _MOST_RATES:
+        if len(self._rates) < _MAX_RATES:
             self._rates.append(optimizer.lr)
 
     def add_sample(self, sample: Sample) -> None:
@@ -62,13 +62,13 @@ class Rerun:
             self._new.append(sample)
         self._values += sum(map(count_values, [*inputs, *labels]))
         repeats = len(self.samples) - len(self._new)
-        has_room = len(self.samples) < _MOST_BATCHES and self._values < _MOST_VALUES
-        self.wants_samples = has_room and repeats < _MOST_REPEATS
+        has_room = len(self.samples) < _MAX_BATCHES and self._values < _MAX_VALUES
+        self.wants_samples = has_room and repeats < _MAX_REPEATS
 
     @property
     def is_possible(self) -> bool:
         """Whether there is an optimizer, and enough batches or else all that the run had."""
-        has_batches = len(self.samples) >= _LEAST_NEW_BATCHES
+        has_batches = len(self.samples) >= _MIN_NEW_BATCHES
         return self._optimizer is not None and has_batches
 
     @in_worker
@@ -76,7 +76,7 @@ class Rerun:
         """The verdict, with trials of at most `seconds`. The run had `factor` times its rates."""
         deadline = time.monotonic() + seconds
         new = [s for s in self._new if s.structure == first.structure]
-        by_heart = len(new) < _LEAST_NEW_BATCHES
+        by_heart = len(new) < _MIN_NEW_BATCHES
         samples = [s for s in self.samples if s.structure == first.structure] if by_heart else new
         with first.replica() as (replica, batch):
             replica.run(batch, own_loss=first.loss is None)

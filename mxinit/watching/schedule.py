@@ -7,7 +7,7 @@ import time
 _GROWTH = 1.05  # of the number of passes, from one sample to the next
 # What recording the layers costs.
 _STEPS_PER_TRACE = 4
-_LEAST_SECONDS_PER_TRACE = 0.02
+_MIN_SECONDS_PER_TRACE = 0.02
 
 
 class Schedule:
@@ -51,7 +51,7 @@ class Schedule:
         if not self.share_for_traces:
             return False
         elapsed = time.perf_counter() - self._began
-        cost = max(_LEAST_SECONDS_PER_TRACE, _STEPS_PER_TRACE * elapsed / self._passes)
+        cost = max(_MIN_SECONDS_PER_TRACE, _STEPS_PER_TRACE * elapsed / self._passes)
         if not self.every and self._spent + cost > self.share_for_traces * elapsed:
             return False
         self._spent += cost

@@ -15,11 +15,11 @@ from .optimizer_run import OptimizerRun
 from .passes import Pass
 from .schedule import Schedule
 
-_MOST_RUNS = 8
-_MOST_RERUNS = 2
+_MAX_RUNS = 8
+_MAX_RERUNS = 2
 _WHOLE_PASSES = 8  # of one step; of further ones, only the loss is kept
-_MOST_PASSES = 4096  # without an update; then the loop is taken to make its own
-_MOST_PASSES_WITHOUT_A_BLOCK = 32
+_MAX_PASSES = 4096  # without an update; then the loop is taken to make its own
+_MAX_PASSES_WITHOUT_A_BLOCK = 32
 
 
 @dataclass
@@ -121,12 +121,12 @@ class Steps:
         step = self._open
         count = len(step.passes)
         model = step.passes[0].model
-        if list(self.runs) == [None] or count >= _MOST_PASSES:
+        if list(self.runs) == [None] or count >= _MAX_PASSES:
             return True
         if self.runs:
             return False
         if model is None:
-            return count >= _MOST_PASSES_WITHOUT_A_BLOCK
+            return count >= _MAX_PASSES_WITHOUT_A_BLOCK
         step.sign_of_life = step.sign_of_life or step.meter or UpdateMeter(model)
         is_power_of_two = count & (count - 1) == 0
         return is_power_of_two and step.sign_of_life.has_changed()
@@ -182,7 +182,7 @@ class Steps:
         if key not in self.runs:
             self.runs[key] = OptimizerRun(None if self.runs else self._writer)
             self.runs[key].rerun.wants_samples = (
-                self.keeps_batches and len(self.runs) <= _MOST_RERUNS
+                self.keeps_batches and len(self.runs) <= _MAX_RERUNS
             )
             for earlier in list(self.runs.values())[:-1]:
                 earlier.rerun.wants_samples = False
@@ -192,8 +192,8 @@ class Steps:
             return self.runs[key]
         self.runs[key] = self.runs.pop(key)
         self.runs[key].turns += 1
-        if len(self.runs) > _MOST_RUNS:
-            del self.runs[list(self.runs)[_MOST_RERUNS]]
+        if len(self.runs) > _MAX_RUNS:
+            del self.runs[list(self.runs)[_MAX_RERUNS]]
         return self.runs[key]
 
     def _keep(self, run: OptimizerRun, sample: Sample, step: _OpenStep) -> None:

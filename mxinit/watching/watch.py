@@ -13,12 +13,12 @@ from ..diagnosis.verdict import judge
 from ..errors import integer
 from ..recording.trace import Trace
 from ..replica.interception import listening
-from .optimizer_run import MOST_TRACES, OptimizerRun
+from .optimizer_run import MAX_TRACES, OptimizerRun
 from .passes import Passes
 from .schedule import Schedule
 from .steps import Steps
 
-_LEAST_SECONDS_FOR_TRIALS = 10
+_MIN_SECONDS_FOR_TRIALS = 10
 CANNOT_FOLLOW = (
     "mxinit cannot follow a loop in which the net makes its own training data, as in policy "
     "gradients. It has looked only for values that are not finite."
@@ -38,7 +38,7 @@ class Watch:
     """What `watch` returns. It has `diagnose()` and `traces`, and goes into `plot.training`."""
 
     def __init__(self, every: int | None = None, writer: Any = None) -> None:
-        TraceBuffer(MOST_TRACES, writer)  # refuses a bad writer now
+        TraceBuffer(MAX_TRACES, writer)  # refuses a bad writer now
         self._writer = writer
         self.schedule = Schedule(None if every is None else integer("every", every, least=1))
         self.steps = Steps(self.schedule, writer)
@@ -145,7 +145,7 @@ class Watch:
             verdict = None
             if run is self.main and outcome.needs_trials and run.rerun.is_possible:
                 seconds = (self._ended or time.monotonic()) - self._began
-                limits = max(seconds, _LEAST_SECONDS_FOR_TRIALS), self.rate_factor
+                limits = max(seconds, _MIN_SECONDS_FOR_TRIALS), self.rate_factor
                 with suppress(KeyboardInterrupt):
                     verdict = self.passes.safely(run.rerun.judge, outcome, record.first, *limits)
             return verdict or judge(outcome)

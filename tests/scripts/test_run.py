@@ -89,7 +89,7 @@ def test_a_trial_that_crashes_says_so(capsys):
 
 
 def test_a_trial_that_hangs_says_so(monkeypatch):
-    monkeypatch.setattr(trials, "_LEAST_PATIENCE", 0)
+    monkeypatch.setattr(trials, "_MIN_PATIENCE", 0)
     monkeypatch.setattr(trials, "_PATIENCE", 2)
     hanging = trials.Script([script(during="time.sleep(999)")], Isolation.choose())
     assert hanging.trial(None, 1, 0).losses == []

@@ -19,7 +19,7 @@ Updates = Sequence[tuple[int, float]]
 def large_updates(updates: Updates, layer: str, has_gone_wrong: bool) -> Finding | None:
     """Steps that are far too large; or too large, in a run whose loss or layers have gone wrong."""
     largest = max((size for _, size in updates), default=0)
-    if largest <= (limit.MOST_UPDATE if has_gone_wrong else limit.WILD_UPDATE):
+    if largest <= (limit.MAX_UPDATE if has_gone_wrong else limit.WILD_UPDATE):
         return None
     step = next(step for step, size in updates if size > min(largest / 2, limit.WILD_UPDATE))
     message = (
@@ -33,7 +33,7 @@ def large_updates(updates: Updates, layer: str, has_gone_wrong: bool) -> Finding
 def small_updates(updates: Updates, layer: str, has_stalled: bool) -> Finding | None:
     """Steps that are far too small; or small, in a run that has had time to learn."""
     largest = max((size for _, size in updates), default=0)
-    if len(updates) < 2 or largest > (limit.SLOW_UPDATE if has_stalled else limit.LEAST_UPDATE):
+    if len(updates) < 2 or largest > (limit.SLOW_UPDATE if has_stalled else limit.MIN_UPDATE):
         return None
     message = (
         f"A step changes the weights by at most {largest:.2g} of their size, where about "
@@ -41,7 +41,7 @@ def small_updates(updates: Updates, layer: str, has_stalled: bool) -> Finding | 
         f"{limit.HEALTHY_UPDATE / (largest or 1e-8):.0e} times the learning rate, or check its "
         "schedule and the batch size given to trainer.step."
     )
-    severity = WARNING if largest > limit.LEAST_UPDATE else ERROR
+    severity = WARNING if largest > limit.MIN_UPDATE else ERROR
     return Finding("rate_too_low", severity, layer, largest, message, updates[0][0])
 
 
@@ -49,7 +49,7 @@ def decayed(before: Trace, after: Trace) -> Finding | None:
     """Weights that have shrunk all over the net. Call this only for a run that does not learn."""
     sizes = {p.name: p.std for p in before.params if p.trainable and p.std and p.role == "weight"}
     shares = [param.std / sizes[param.name] for param in after.params if param.name in sizes]
-    if not (shares and 1 - median(shares) > limit.MOST_SHRINKAGE):
+    if not (shares and 1 - median(shares) > limit.MAX_SHRINKAGE):
         return None
     message = (
         f"The net does not learn, and its weights have shrunk to {median(shares):.2g} of their "
@@ -61,7 +61,7 @@ def decayed(before: Trace, after: Trace) -> Finding | None:
 
 def runaway(first: Trace, last: Trace, updates: Updates) -> Finding | None:
     """A layer whose output has grown without bound, and still does."""
-    if not updates or updates[-1][1] <= limit.MOST_UPDATE:
+    if not updates or updates[-1][1] <= limit.MAX_UPDATE:
         return None
     for before, now in zip(first.layers, last.layers):
         if now.std > max(limit.HOPELESS_GROWTH, 1000 * before.std):
@@ -77,7 +77,7 @@ def idle_weights(first: Trace, last: Trace, updates: Updates) -> Finding | None:
     """Weights that have a gradient, but have not changed between the two traces."""
     weights = [param for param in last.params if param.grad_norm and param.role == "weight"]
     idle = _unchanged(weights, first)
-    others_move = any(size > limit.LEAST_UPDATE for _, size in updates)
+    others_move = any(size > limit.MIN_UPDATE for _, size in updates)
     if len(updates) < 2 or not idle or not (others_move or idle == weights):
         return None
     heads = _of_last_layers(idle, last)

@@ -206,7 +206,7 @@ def _loss_floors(analysis: LossAnalysis, is_rectifier: bool) -> tuple[float, flo
     """The lowest loss with the last activation and without it, or None if the gap is tolerable."""
     constant_output, constant = analysis.constant
     is_clip = is_rectifier and _is_clipped(analysis.free)
-    share = limit.MOST_FLOOR_OF_A_CLIP if is_clip else limit.MOST_FLOOR
+    share = limit.MAX_FLOOR_OF_A_CLIP if is_clip else limit.MAX_FLOOR
     reached = analysis.probe.floor(analysis.probe.now, share * constant)
     if not 0 < share * constant < reached:
         return None

@@ -34,7 +34,7 @@ def _on_each_path(
 @_on_each_path
 def exploding_signal(path: SignalPath) -> Finding | None:
     """The first layer whose signal is too large, if that lasts to the end."""
-    span = _lasting(path, lambda x: path.signal(x) > limit.MOST_SIGNAL)
+    span = _lasting(path, lambda x: path.signal(x) > limit.MAX_SIGNAL)
     if not span:
         return None
     layer, last = span
@@ -51,11 +51,11 @@ def exploding_signal(path: SignalPath) -> Finding | None:
 @_on_each_path
 def vanishing_signal(path: SignalPath) -> Finding | None:
     """The first layer whose values are too small, if that lasts to the end."""
-    span = _lasting(path, lambda x: path.signal(x) < limit.LEAST_SIGNAL)
+    span = _lasting(path, lambda x: path.signal(x) < limit.MIN_SIGNAL)
     if not span:
         return None
     layer, last = span
-    if _rms(last) >= limit.LEAST_SIGNAL / limit.LEAST_SHARE:  # which `collapsed` reports
+    if _rms(last) >= limit.MIN_SIGNAL / limit.MIN_SHARE:  # which `collapsed` reports
         return None
     message = (
         f"The signal has shrunk to {path.signal(layer):.2g} at {layer.name}"
@@ -71,8 +71,8 @@ def collapsed(path: SignalPath) -> Finding | None:
     """The first layer that gives all inputs nearly the same output, if that lasts to the end."""
 
     def is_alike(x: LayerStats) -> bool:
-        is_large = _rms(x) >= limit.LEAST_SIGNAL / limit.LEAST_SHARE
-        return path.is_varied and is_large and path.signal(x) < limit.LEAST_SHARE * _rms(x)
+        is_large = _rms(x) >= limit.MIN_SIGNAL / limit.MIN_SHARE
+        return path.is_varied and is_large and path.signal(x) < limit.MIN_SHARE * _rms(x)
 
     span = _lasting(path, is_alike)
     if not span:
@@ -95,7 +95,7 @@ def alike_tokens(path: SignalPath) -> Finding | None:
         return 1 if x.across_positions is None else x.across_positions / (_rms(x) or 1)
 
     attends = any(layer.kind == "softmax" for layer in path.trace.layers)
-    span = _lasting(path, lambda x: share(x) < limit.LEAST_TOKEN_SHARE) if attends else None
+    span = _lasting(path, lambda x: share(x) < limit.MIN_TOKEN_SHARE) if attends else None
     if not span:
         return None
     layer, last = span
@@ -127,7 +127,7 @@ def constant_output(path: SignalPath) -> Finding | None:
 @_on_each_path
 def dead_units(path: SignalPath) -> Finding | None:
     """The first rectifier that is mostly dead."""
-    layer = _first(path.layers, lambda x: x.is_rectifier and x.dead > limit.MOST_DEAD)
+    layer = _first(path.layers, lambda x: x.is_rectifier and x.dead > limit.MAX_DEAD)
     return dead_layer(layer) if layer else None
 
 
@@ -149,7 +149,7 @@ def saturated(path: SignalPath) -> Finding | None:
     """The first bounded activation, or attention, that sits on its flat ends."""
     attention = [x for x in path.trace.layers if x.kind == "softmax" and x.is_hidden]
     layers = [x for x in (*path.layers, *attention) if x.kind != "softmax" or x.is_hidden]
-    layer = _first(layers, lambda x: x.saturated > limit.MOST_SATURATED)
+    layer = _first(layers, lambda x: x.saturated > limit.MAX_SATURATED)
     if not layer:
         return None
     state = f"values of {layer.name} sit on the flat ends of {layer.kind}"
@@ -167,7 +167,7 @@ def saturated(path: SignalPath) -> Finding | None:
 @_on_each_path
 def duplicate_units(path: SignalPath) -> Finding | None:
     """The first hidden layer most of whose units are copies of each other."""
-    layer = _first(path.hidden, lambda x: x.kind in WEIGHTED and x.copies > limit.MOST_COPIES)
+    layer = _first(path.hidden, lambda x: x.kind in WEIGHTED and x.copies > limit.MAX_COPIES)
     if not layer:
         return None
     message = (
@@ -185,16 +185,16 @@ def gradient_through_depth(path: SignalPath) -> Finding | None:
     if not layers or not layers[-1].grad_norm:
         return None
     ratios = _gradient_ratios(layers, path.trace)
-    most = limit.MOST_NORMALIZED_GRADIENT if _is_normalized(path.trace) else limit.MOST_GRADIENT
+    most = limit.MAX_NORMALIZED_GRADIENT if _is_normalized(path.trace) else limit.MAX_GRADIENT
     overall = ratios[layers[0]]
     if overall > most:
         kind = "exploding_gradient"
         layer = next(x for x, ratio in ratios.items() if ratio > most)
         change = "grown"
         effect = "would take far larger steps than the last"
-    elif overall < limit.LEAST_GRADIENT:
+    elif overall < limit.MIN_GRADIENT:
         kind = "vanishing_gradient"
-        layer = next(x for x, ratio in ratios.items() if ratio < limit.LEAST_GRADIENT)
+        layer = next(x for x, ratio in ratios.items() if ratio < limit.MIN_GRADIENT)
         change = "shrunk"
         effect = "would barely learn"
     else:
@@ -232,7 +232,7 @@ def one_feature(inspection: Inspection) -> Finding | None:
     def leans(param: ParamStats) -> bool:
         by_chance = limit.LEAN_BY_CHANCE / math.sqrt(replica.weights[param.name].size)
         is_weight = replica.declared[param.name].role == "weight"
-        return is_weight and abs(param.mean) > max(limit.MOST_LEAN, by_chance) * param.std > 0
+        return is_weight and abs(param.mean) > max(limit.MAX_LEAN, by_chance) * param.std > 0
 
     leaning = {param.layer: param for param in filter(leans, recording.trace.params)}
     nodes = {name: node for node, name in recording.names.items()}
@@ -247,7 +247,7 @@ def one_feature(inspection: Inspection) -> Finding | None:
     for last, values in outputs.items():
         param = suspects[last]
         share = share_of_one_feature(values, *recording.axes[last])
-        if share > limit.MOST_OF_ONE_FEATURE:
+        if share > limit.MAX_OF_ONE_FEATURE:
             message = (
                 f"{param.path} has a mean of {param.mean:.2g} beside a std of {param.std:.2g}, so "
                 f"the units of {param.layer} all compute about the same sum. At "

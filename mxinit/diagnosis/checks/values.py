@@ -91,12 +91,12 @@ def unscaled_input(inspection: Inspection) -> Finding | None:
     trace = inspection.trace
     batch = inspection.batch
     for read in trace.inputs:
-        if read.ratio > limit.MOST_FEATURE_RATIO:
+        if read.ratio > limit.MAX_FEATURE_RATIO:
             value = read.ratio
             fault = (
                 f"differ in scale by a factor of {value:.3g}; feature {read.largest} is the largest"
             )
-        elif read.offset > limit.MOST_OFFSET:
+        elif read.offset > limit.MAX_OFFSET:
             value = read.offset
             fault = f"have means {read.offset:.3g} times as large as their spread"
         elif _is_off_scale(read.rms) and not (trace[read.layer].feeds_norm or _is_scaled(batch)):
@@ -120,4 +120,4 @@ def _is_scaled(batch: Batch) -> bool:
 
 
 def _is_off_scale(rms: float) -> bool:
-    return 0 < rms < limit.LEAST_INPUT or rms > limit.MOST_INPUT
+    return 0 < rms < limit.MIN_INPUT or rms > limit.MAX_INPUT

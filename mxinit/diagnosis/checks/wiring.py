@@ -16,7 +16,7 @@ from ...recording.record import Recording
 from ...recording.statistics import order_along
 from ...recording.trace import ParamStats
 from ...replica import Replica
-from ...replica.batch import Batch
+from ...replica.batch import FIRST_INPUT, Batch
 from ...training.optimizer import OptimizerSpec
 from ...training.steps import Training
 from .. import thresholds as limit
@@ -119,14 +119,14 @@ def _woken(inspection: Inspection) -> set[str]:
     optimizer_spec = OptimizerSpec(replica.model, mx.optimizer.Adam(epsilon=1e-30))
     training = Training(replica, loss, replica.weights, optimizer_spec, limit.WAKING_RATE)
     woken: set[str] = set()
-    for step in range(1, limit.MOST_WAKING_STEPS + 1):
+    for step in range(1, limit.MAX_WAKING_STEPS + 1):
         training.step(inspection.batch)
         count = len(woken)
         woken.update(
             name for name, gradient in training.gradients.items() if as_numpy(gradient).any()
         )
         # Zero layers wake up one after the other.
-        has_settled = step >= limit.LEAST_WAKING_STEPS and len(woken) == count
+        has_settled = step >= limit.MIN_WAKING_STEPS and len(woken) == count
         if has_settled or woken.issuperset(training.names.values()):
             break
     else:
@@ -258,7 +258,7 @@ def recurs_across_samples(inspection: Inspection) -> Finding | None:
 
 def _sample_axis(replica: Replica, recording: Recording, shape: tuple[int, ...]) -> int:
     """The input's axis of samples. It is 0 if a last layer has one result for each input row."""
-    axis = next((recording.axes[n][0] for n in replica.graph.flow if n.name == "<input 0>"), 0)
+    axis = next((recording.axes[n][0] for n in replica.graph.flow if n.name == FIRST_INPUT), 0)
     if not axis:
         return 0
     for head in replica.graph.heads:
