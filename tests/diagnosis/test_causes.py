@@ -35,6 +35,13 @@ def recurrent(layout):
     return chain(gluon.rnn.LSTM(16, layout=layout), nn.Dense(10))
 
 
+def assert_learns(result):
+    """The verdict of a net that was seen to learn. `ok` alone also holds for one that is stuck."""
+    assert result.ok and "a constant output has" in result.summary
+    assert not {"no_learning", "slow_learning"} & {finding.kind for finding in result.findings}
+    assert not any(text.startswith("whether the net learns, as") for text in result.skipped)
+
+
 def judged(net, x=X, label=Y, loss=CE, init=None, **settings):
     mxinit.initialize(net, init or Kaiming(), x, seed=0)
     return diagnose(net, x, label=label, loss=loss, **settings)
@@ -205,7 +212,7 @@ def test_a_loss_that_compares_the_samples_has_something_to_learn():
         is_higher = label.reshape(-1, 1) > label.reshape(1, -1)
         return (is_higher * (1 - (scores - scores.T).square()).relu()).mean(axis=1)
 
-    assert judged(dense(1, 1), loss=ranking).ok
+    assert_learns(judged(dense(1, 1), loss=ranking, optimizer="adam"))
 
 
 def test_time_major_data_is_not_mixed():
@@ -271,7 +278,7 @@ def test_a_class_too_many_is_found_where_the_last_layer_is_wider_than_the_output
         return then(lambda F, x: F.sum(F.reshape(x, (0, 10, 4)), axis=2), 40)
 
     assert judged(pooled(), label=Y + 1).findings[0].kind == "bad_label"
-    assert judged(pooled()).ok
+    assert_learns(judged(pooled(), optimizer="adam"))
 
 
 def test_far_labels_are_named_before_the_uneven_gradient_that_they_cause():

@@ -13,7 +13,7 @@ from mxnet.gluon import nn
 
 from benchmarks.workloads import WORKLOADS, data, on_digits
 from benchmarks.workloads.nets import chain, dense
-from tests.diagnosis.test_causes import CE, X
+from tests.diagnosis.test_causes import CE, X, assert_learns
 
 IMAGES, LABELS = data.digits()[0].reshape(-1, 64), data.digits()[1]
 
@@ -129,6 +129,7 @@ def test_a_run_that_is_too_short_to_tell_says_so():
 def test_a_backbone_that_the_trainer_lacks_is_named_but_is_no_error():
     said = verdicts(part=2)
     assert all(verdict.ok for verdict in said)
+    assert_learns(said[-1])
     assert "0.weight has a gradient, but has not changed" in said[-1].findings[0].message
 
 
@@ -139,6 +140,7 @@ def test_hard_batches_are_not_blamed_on_the_rate():
     label = np.where(np.random.RandomState(0).rand(len(LABELS)) < 0.005, 9, LABELS % 9)
     said = verdicts(label=label, loss=weighted, name="adam", learning_rate=0.001)
     assert all(verdict.ok for verdict in said)
+    assert_learns(said[-1])
 
 
 def test_a_long_run_keeps_a_bounded_number_of_traces_that_span_it():

@@ -13,7 +13,7 @@ from mxnet.gluon import nn
 from benchmarks.workloads import WORKLOADS
 from benchmarks.workloads.nets import chain, dense
 from benchmarks.workloads.workload import OPTIMIZERS
-from tests.diagnosis.test_causes import CE, X, Y, judged
+from tests.diagnosis.test_causes import CE, X, Y, assert_learns, judged
 
 
 @pytest.mark.parametrize(
@@ -33,6 +33,8 @@ def test_an_error_means_that_it_does_not_train(name, init, optimizer, rate, kind
     result = diagnose(work.started(init), batches=work.epoch(), loss=CE, optimizer=stepper)
     assert [f.kind for f in result.findings if f.severity == "error"][:1] == [kind] * bool(kind)
     assert (work.train(work.started(init), rate, 200)[0] > 0.9 * work.constant_loss()) == bool(kind)
+    if not kind:
+        assert_learns(result)
 
 
 @pytest.mark.parametrize("init", [Kaiming(), mxinit.Normal(1e-4)])
@@ -74,7 +76,7 @@ class Hooked(nn.Block):
 @pytest.mark.parametrize("has_run", [False, True])
 def test_data_that_passes_through_a_hook_is_refused(has_run):
     net = Hooked(False)
-    assert judged(net).ok
+    assert_learns(judged(net, optimizer="adam"))
     if has_run:
         net(mx.nd.array(X))
     net.reads = True
@@ -94,7 +96,7 @@ def test_layers_that_are_skipped_at_random_are_not_taken_for_each_other():
     net.add(nn.Dense(10, in_units=64))
     net.initialize(mxinit.LeCun())
     for _ in range(4):
-        assert diagnose(net, X, label=Y, loss=CE, optimizer="adam", steps=50).ok
+        assert_learns(diagnose(net, X, label=Y, loss=CE, optimizer="adam", steps=50))
 
 
 def diagnosed_and_trained(work, init, rate):
@@ -108,7 +110,8 @@ def diagnosed_and_trained(work, init, rate):
 
 def test_a_weight_behind_a_threshold_that_training_soon_crosses_is_not_idle():
     result, left = diagnosed_and_trained(WORKLOADS["sparse coding, sgd"], mxinit.Normal(0.003), 0.1)
-    assert left < 0.5 and result.ok
+    assert left < 0.5
+    assert_learns(result)
 
 
 @pytest.mark.parametrize("cut", ["stop_gradient", "sign", "round"])
@@ -120,7 +123,7 @@ def test_a_cut_graph_is_an_error_even_if_the_last_layer_learns(cut):
 
 def test_a_loss_with_a_large_constant_part_is_not_taken_for_a_standstill():
     result = judged(dense(1, 10), loss=lambda y, t: CE(y, t) + 200, optimizer=mx.optimizer.Adam())
-    assert result.ok
+    assert_learns(result)
 
 
 @pytest.mark.parametrize("seed", range(4))
