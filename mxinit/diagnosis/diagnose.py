@@ -36,9 +36,7 @@ class Hints:
     without_optimizer: str
 
 
-_PYTHON_HINTS = Hints(
-    without_loss="pass label= and loss=", without_optimizer="pass optimizer=, and a loss"
-)
+_PYTHON_HINTS = Hints(without_loss="pass label= and loss=", without_optimizer="pass optimizer=")
 
 
 def diagnose(

@@ -18,11 +18,11 @@ _OF_THE_GRADIENT = ("exploding_gradient", "vanishing_gradient")
 #: The findings about the layers that a better initialization can mend.
 INITIALIZATION_KINDS = (*_OF_THE_SIGNAL, *_OF_THE_GRADIENT)
 SIGNAL_LOST = (*_OF_THE_UNITS, "collapsed", "vanishing_signal")
-#: The findings whose severity only training can decide.
+#: The findings whose severity training overrules, where the net is trained.
 SUSPECTED_KINDS = (*INITIALIZATION_KINDS, "high_loss")
 RATE_KINDS = ("rate_too_high", "rate_too_low")
 LOOP_KINDS = ("piled_gradient", "fixed_statistics", "ordered_batches")
-# Causes come before what may follow from them.
+# Every kind of finding. Causes come before what may follow from them.
 _TIERS = (
     ("bad_label", "limited_output", "mixed_samples"),
     LOOP_KINDS,

@@ -20,7 +20,10 @@ from ..training.objective import Loss, hybridized
 
 
 class Inspection:
-    """A replica with its present weights, on one batch. `skipped` says what cannot be checked."""
+    """A replica with its present weights, on one batch. `skipped` says what cannot be checked.
+
+    `trace` has the statistics. The values are in `replica.weights`, under each parameter's `name`.
+    """
 
     def __init__(self, replica: Replica, batch: Batch, loss: Loss | None) -> None:
         self.replica = replica

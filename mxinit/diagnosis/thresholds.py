@@ -1,6 +1,7 @@
 """The thresholds of the checks. None was tuned on the held-out workloads.
 
 Beyond a `MIN_` or `MAX_` threshold there is a finding. Beyond a `HOPELESS_` one it is an error.
+A check without the latter has a fixed severity. Training, in `verdict.py`, overrules both.
 """
 
 # The signal is the std across samples. It is judged just before the last weighted layer.

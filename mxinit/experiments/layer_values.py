@@ -14,7 +14,7 @@ from ..plot import COLORS, draw_histogram, new_figure
 from ..recording.record import record
 from ..recording.trace import LayerStats
 from .flower import Progress
-from .outcome import Outcome
+from .outcome import ExperimentResult
 
 
 class Case(NamedTuple):
@@ -48,7 +48,7 @@ def measure_case(key: str, seed: int = 0) -> list[LayerStats]:
     return [layer for layer in trace.layers if layer.kind == activation]
 
 
-def run(progress: Progress) -> Outcome:
+def run(progress: Progress) -> ExperimentResult:
     """Measure and draw all six cases."""
     figure, axes = new_figure(len(CASES), 5, (11, 10), sharex=True, sharey="row")
     results: dict[str, Any] = {}
@@ -75,7 +75,7 @@ def run(progress: Progress) -> Outcome:
     axes[0, 0].set_xticks([0, 0.5, 1], ["0", "0.5", "1"])
     figure.suptitle("Share of activations in each bin, by the std of the weights (n = 100 inputs)")
     figure.supxlabel("activation")
-    return Outcome({"activations": results}, figure, summary)
+    return ExperimentResult({"activations": results}, figure, summary)
 
 
 def _numbers(layer: LayerStats) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 
-class Outcome(NamedTuple):
+class ExperimentResult(NamedTuple):
     """Numbers for results.json, a figure, and a few lines to print."""
 
     results: dict[str, Any]

@@ -13,7 +13,7 @@ from ..initializers.variance import Xavier
 from ..mlp import MLP
 from ..plot import COLORS, new_figure
 from .flower import Progress, accuracy, descend, flower, flower_net, predict
-from .outcome import Outcome
+from .outcome import ExperimentResult
 
 INITS = {"normal-0.01": Normal(0.01), "xavier": Xavier("gaussian", "in", 1)}
 DERIVATIVES = {"reference": "wrong derivative, $a - a^2$", "exact": "right derivative, $1 - a^2$"}
@@ -52,7 +52,7 @@ def brief_run(init: str, seed: int, progress: Progress) -> dict[str, Any]:
     return {"seed": seed, "loss": loss, "accuracy": accuracy(net)}
 
 
-def run(progress: Progress) -> Outcome:
+def run(progress: Progress) -> ExperimentResult:
     """The four long runs and the brief ones."""
     figure, (top, bottom) = new_figure(2, 4, (13, 6.8))
     _draw_points(top[0], "The data")
@@ -91,7 +91,7 @@ def run(progress: Progress) -> Outcome:
         ax.set(ylim=(0.3, 0.8), ylabel="loss")
     top[1].legend(frameon=False, loc="upper right")
     summary.append("'reference' has the tutorial's wrong tanh derivative; 'exact' the right one.")
-    return Outcome({"training": results, "training_seeds": seeds}, figure, summary)
+    return ExperimentResult({"training": results, "training_seeds": seeds}, figure, summary)
 
 
 def _draw_points(ax: Any, title: str) -> None:

@@ -9,7 +9,7 @@ from ..initializers.constant import Constant
 from ..initializers.variance import Xavier
 from ..plot import COLORS, new_figure
 from .flower import Progress, accuracy, descend, flower_net
-from .outcome import Outcome
+from .outcome import ExperimentResult
 
 INITS = {"zero": Constant(0), "constant": Constant(0.5), "xavier": Xavier("gaussian", "in", 1)}
 _TITLES = ("All 0: nothing moves", "All 0.5: four units act as one", "Xavier: the units part")
@@ -19,7 +19,7 @@ EVERY = 100  # steps in a stage
 STEPS = len(INITS) * STAGES * EVERY
 
 
-def run(progress: Progress) -> Outcome:
+def run(progress: Progress) -> ExperimentResult:
     """Train from zeros, from one constant and from random weights, and follow the four units."""
     figure, ((losses, *panels),) = new_figure(1, 4, (13, 3.5))
     results = {}
@@ -46,4 +46,4 @@ def run(progress: Progress) -> Outcome:
     losses.set(title="Loss", xlabel="step")
     losses.legend(frameon=False)
     panels[0].legend(frameon=False, ncols=2, loc="upper center")
-    return Outcome({"symmetry": results}, figure, summary)
+    return ExperimentResult({"symmetry": results}, figure, summary)

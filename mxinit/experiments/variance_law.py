@@ -10,7 +10,7 @@ from ..mlp import MLP
 from ..plot import COLORS, new_figure
 from ..recording.record import record
 from .flower import Progress
-from .outcome import Outcome
+from .outcome import ExperimentResult
 
 WIDTHS = (256, 1024, 128, 512, 64, 768, 192)  # the first is the input's
 FACTORS = ("in", "out", "avg")
@@ -40,7 +40,7 @@ def measure_factor(factor: str) -> dict[str, dict[str, list[float]]]:
     }
 
 
-def run(progress: Progress) -> Outcome:
+def run(progress: Progress) -> ExperimentResult:
     """Measure the three factor types, and draw them over the law's prediction."""
     figure, (axes,) = new_figure(1, 2, (11, 4.2), sharey=True)
     results = {}
@@ -66,4 +66,4 @@ def run(progress: Progress) -> Outcome:
         ticks = [f"{i}\n{a}→{b}" for i, (a, b) in enumerate(zip(WIDTHS, WIDTHS[1:]), start=1)]
         ax.set_xticks(range(len(ticks)), ticks, fontsize=8)
     axes[1].legend(frameon=False, title="factor_type", loc="upper left", bbox_to_anchor=(1, 1))
-    return Outcome({"variance": results}, figure, summary)
+    return ExperimentResult({"variance": results}, figure, summary)

@@ -14,7 +14,7 @@ from .base import Initializer, require_float
 
 
 class Elementwise(Initializer, register=False):
-    """An initializer whose values are independent draws from one distribution."""
+    """An initializer whose values are independent draws from a normal or uniform distribution."""
 
     def distribution(self, param: Param) -> Distribution:
         """The distribution of each value of `param`."""

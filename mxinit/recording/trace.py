@@ -50,8 +50,8 @@ class LayerStats:
 class ParamStats:
     """One parameter, and its gradient on one batch."""
 
-    path: str
-    name: str
+    path: str  # as in `save_parameters`
+    name: str  # as in `collect_params`
     layer: str | None  # the first recorded layer that uses it
     trainable: bool
     mean: float

@@ -21,7 +21,7 @@ from ..schemes.report import Report
 from ..worker import in_worker
 from .builder import is_recurrent
 from .keeping import ALL_KEPT, keeps_everything, kept_parameters
-from .rescaling import LayerCall, Outcome, Rescaled, rescale, unit_variance
+from .rescaling import LayerCall, Rescaled, Status, rescale, unit_variance
 
 _RECURRENT = "recurrent: left as it was"
 _SHARED = "shared: calibrated at its first use"
@@ -72,7 +72,7 @@ def _rescale(replica: Replica, batch: Batch, keep: Any) -> tuple[Report, dict[st
     kept = kept_parameters(replica, batch, params, keep)
     held = replica.model.values()
     skipped: dict[str, str] = {}  # the reason for each weight that is left alone
-    outcomes: dict[str, Outcome] = {}
+    outcomes: dict[str, Status] = {}
 
     def decide(call: LayerCall) -> dict[str, float]:
         name = call.node.weight or ""
@@ -101,8 +101,8 @@ def _rescale(replica: Replica, batch: Batch, keep: Any) -> tuple[Report, dict[st
     return Report(_in_call_order(rows, graph), notes), values
 
 
-def _status(outcome: Outcome, layer: Rescaled) -> str:
-    if outcome is Outcome.CALIBRATED and layer.is_shared:
+def _status(outcome: Status, layer: Rescaled) -> str:
+    if outcome is Status.CALIBRATED and layer.is_shared:
         return _SHARED
     return outcome.value
 

@@ -38,7 +38,7 @@ class Rescaled:
     is_shared: bool = False
 
 
-class Outcome(Enum):
+class Status(Enum):
     """What `unit_variance` found for a layer. The value is its status in a report."""
 
     CALIBRATED = "calibrated"
@@ -111,7 +111,7 @@ def scale_of(node: Node) -> str | None:
     return node.product.scale if node.product else node.weight
 
 
-def unit_variance(call: LayerCall, kept: Collection[str]) -> tuple[Outcome, dict[str, float]]:
+def unit_variance(call: LayerCall, kept: Collection[str]) -> tuple[Status, dict[str, float]]:
     """Find the factor s for which s * product + bias has variance 1.
 
     Returns the outcome, and the factor for each parameter that is to be scaled. This is LSUV
@@ -121,21 +121,21 @@ def unit_variance(call: LayerCall, kept: Collection[str]) -> tuple[Outcome, dict
     output = call.output
     weight = scale_of(node)
     if not np.isfinite(output).all():
-        return Outcome.NOT_FINITE, {}
+        return Status.NOT_FINITE, {}
     if not weight:
-        return Outcome.NORMALIZED, {}
+        return Status.NORMALIZED, {}
     product = output
     if node.bias and as_numpy(call.inputs[-1]).any():
         unbiased = call.run([*call.inputs[:-1], classic(call.inputs[-1]).zeros_like()])
         product = as_numpy(unbiased[0]).astype(np.float64)
     bias = output - product
     if not product.var():
-        return Outcome.DEAD, {}
+        return Status.DEAD, {}
     if bias.var() >= 0.9:
         scaled = [weight]
         if node.bias and node.bias not in kept:
             scaled.append(node.bias)
-        return Outcome.CALIBRATED_WITH_BIAS, dict.fromkeys(scaled, float(1 / output.std()))
+        return Status.CALIBRATED_WITH_BIAS, dict.fromkeys(scaled, float(1 / output.std()))
     covariance = np.mean((product - product.mean()) * bias)
     root = math.sqrt(covariance**2 + product.var() * (1 - bias.var()))
-    return Outcome.CALIBRATED, {weight: float((root - covariance) / product.var())}
+    return Status.CALIBRATED, {weight: float((root - covariance) / product.var())}

@@ -11,7 +11,7 @@ from . import labels, signal, values, wiring
 
 Check = Callable[[Inspection], Optional[Finding]]
 
-#: These read only the trace, so they cost nothing.
+#: These read only the trace, so a run repeats them on each one that it records.
 TRACE_CHECKS: Sequence[Check] = (
     signal.duplicate_units,
     signal.dead_units,
@@ -32,6 +32,7 @@ INPUT_CHECKS: Sequence[Check] = (
     values.non_finite,
     wiring.fixed_statistics,
 )
+#: These run once, on the first weights.
 ALL: Sequence[Check] = (
     *dict.fromkeys((*TRACE_CHECKS, *INPUT_CHECKS)),
     labels.limited_output,
