@@ -142,11 +142,12 @@ def _tiers(by_kind: dict[str, Finding]) -> dict[str, float]:
         is_error = kind in by_kind and by_kind[kind].severity == ERROR
         if is_error and by_kind.keys().isdisjoint(causes):
             tier[kind] = 0.5
-    if "non_finite" in by_kind:
-        if "high_loss" in by_kind and by_kind["high_loss"].remedy:
-            tier["high_loss"] = tier["non_finite"] - 0.5
-        if by_kind["non_finite"].source == "data":
-            tier["non_finite"] = -1
+    if "non_finite" in by_kind and by_kind["non_finite"].source == "data":
+        tier["non_finite"] = -1
+    for kind in SUSPECTED_KINDS:
+        # The first weights precede any update, and a trial has shown that they have to change.
+        if kind in by_kind and by_kind[kind].remedy and not by_kind[kind].step:
+            tier[kind] = min(tier[kind], tier["rate_too_high"] - 0.5)
     return tier
 
 

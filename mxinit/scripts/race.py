@@ -60,6 +60,7 @@ class ScriptRace:
         self._script = script
         self._figure = figure
         self._pattern = figure.pattern if figure else None
+        self._named_by_user = list(inits)
         self._inits = inits or {SUGGESTED: None, "Xavier": Xavier(), "Kaiming": Kaiming()}
         self._inits[AS_IT_IS] = Scheme(default=Keep())
         self._results: dict[Trial, TrialResult] = {}
@@ -77,10 +78,17 @@ class ScriptRace:
             names = list(self._inits)
             if self._by_training_loss and self._own.gain is not None and learns(self._own.gain):
                 names = [AS_IT_IS]
+                self._refuse_unusable_configs()
             rates = [1.0] if names == [AS_IT_IS] or not self.learning_rate else []
             race = Race(self, names, rates, 1, Entry(AS_IT_IS, 1))
             winner = race.run(max(budget - len(self._own.losses), budget // 2))
         return self._comparison(race, winner, names)
+
+    def _refuse_unusable_configs(self) -> None:
+        """Take one step from each of the user's configs, where they will not be raced."""
+        for name in self._named_by_user:
+            with located(name):
+                self._script.trial(self._initializer(name), 1, 1)
 
     def _run_own(self, budget: int) -> TrialResult:
         """One run serves all rounds. It shows when the script reports, and when samples recur."""

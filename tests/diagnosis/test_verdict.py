@@ -52,6 +52,15 @@ def test_a_clean_verdict_says_how_far_the_loss_fell_and_a_rate_says_for_which_st
     assert "trainer.step(128)" in result.findings[0].message
 
 
+def test_an_initialization_that_has_to_change_is_named_before_the_learning_rate():
+    optimizer = mx.optimizer.SGD(learning_rate=100)
+    work = WORKLOADS["20 ReLU layers"]
+    net = work.started(mxinit.Normal(1))
+    first, second = diagnose(net, batches=work.epoch(), loss=CE, optimizer=optimizer).findings[:2]
+    assert (first.kind, second.kind) == ("exploding_signal", "rate_too_high")
+    assert first.remedy == second.remedy and first.remedy["init"] == "suggest"
+
+
 def test_an_optimizer_without_a_rate_gets_no_advice_about_one():
     result = judged(dense(30, 10), init=mxinit.Uniform(), optimizer="adadelta")
     assert not result.ok and not any("rate" in finding.kind for finding in result.findings)

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+from mxinit import Kaiming, Rule, Scheme
 from mxinit.cli import main
 
 import pytest
@@ -53,6 +54,13 @@ def test_with_short_epochs_it_does_not_reward_learning_by_heart(capsys):
     code, result = compare(capsys, script(healthy))
     assert code == 0 and result["command"] == "mxinit run train.py"
     assert result["result"].startswith("Keep yours") and "--maximize" in result["notes"][0]
+
+
+def test_a_config_that_cannot_take_effect_is_refused_also_where_nothing_is_raced(capsys):
+    healthy = GLUON.replace(*SHORT_EPOCHS).replace("mx.init.Normal(0.01)", "mxinit.Kaiming()")
+    Path("typo.json").write_text(Scheme([Rule(Kaiming(), name="none")]).dumps())
+    assert main(["compare", "--init", "typo.json", script(healthy)]) == 2
+    assert "matches no parameter" in capsys.readouterr().err
 
 
 def test_training_loss_may_rescue_a_script_that_does_not_learn(capsys):
