@@ -17,6 +17,7 @@ SECTIONS = {
         speed.loading,
         speed.recording,
         speed.watching,
+        speed.watched_minute,
         speed.fitting,
         speed.memory,
         speed.footprint,

@@ -17,6 +17,7 @@ from mxnet import gluon
 from mxnet.gluon import nn
 from mxnet.gluon.model_zoo import vision
 
+from benchmarks.steps import train
 from benchmarks.timing import medians, ms, seconds
 
 WEIGHT = mx.init.InitDesc("layer_weight")
@@ -202,6 +203,23 @@ def watching():
         times = [[run(False), run(True)] for _ in range(rounds + 1)][1:]
         cost = np.median([watched / plain - 1 for plain, watched in times])
         yield f"watch, {steps:,} steps of {work}", f"{cost:.1%} of training time"
+
+
+def watched_minute(steps=22000, rounds=2):
+    """A run that learns well, of about a minute, with the verdict at its end."""
+
+    def plain():
+        train("CNN", "Xavier", 0.002, steps, 0)
+
+    def watched():
+        with mxinit.watch() as watch:
+            plain()
+        assert not watch.diagnose().findings
+
+    train("CNN", "Xavier", 0.002, 10, 0)  # reads the data
+    times = np.mean([[seconds(plain), seconds(watched)] for _ in range(rounds)], axis=0)
+    work = f"watch and its verdict, {times[0]:.0f} s of a CNN on Fashion-MNIST"
+    yield work, f"{times[1] / times[0] - 1:.1%} of training time"
 
 
 def fitting():
