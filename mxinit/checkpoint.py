@@ -100,7 +100,8 @@ class Checkpoint:
                 raise MxinitError(f"{self.file} has two arrays for {param.path}: {first} and {key}")
 
     def _values(self, key: str) -> np.ndarray:
-        return as_numpy(self._arrays[key])
+        self._arrays[key] = as_numpy(self._arrays[key])  # once, as it takes calls to MXNet
+        return self._arrays[key]
 
     def array_for(self, param: Param) -> np.ndarray | None:
         """A parameter's values in its own layout, if the file has them."""
