@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from dataclasses import replace
 from itertools import takewhile
 from typing import Any
+
+import mxnet as mx
 
 from ..arrays import arrays_in
 from ..diagnosis.diagnose import without_training
@@ -70,7 +72,8 @@ def compare(
     items = read_items(target, batches, loss is not None, longest, samples_to_fit)
     target = open_ready(model, items[0][0])
     runner = _ModelRunner(given, rates, steps, longest, seed)
-    return runner.run(target, items, loss, optimizer_spec, keep)
+    has_an_end = isinstance(batches, (Sized, mx.io.DataIter))
+    return runner.run(target, items, has_an_end, loss, optimizer_spec, keep)
 
 
 def _checked_rates(rates: Any) -> list[float]:
@@ -84,11 +87,16 @@ def _checked_rates(rates: Any) -> list[float]:
     return checked
 
 
-def _first_epoch(batches: list[Batch]) -> list[Batch]:
-    """The batches before the samples begin to repeat, as those of an endless stream do."""
+def _first_epoch(batches: list[Batch], has_an_end: bool) -> list[Batch]:
+    """The batches before the samples begin to repeat, as those of an endless stream do.
+
+    In a data set, duplicates are samples like any other. A stream may have drawn them twice.
+    """
     seen = SeenRows()
     new = list(takewhile(lambda batch: seen.is_new(arrays_in(batch.inputs)), batches))
-    return new if len(new) >= _MIN_BATCHES else batches
+    if len(new) < _MIN_BATCHES or (has_an_end and seen.has_duplicates):
+        return batches
+    return new
 
 
 class _ModelRunner:
@@ -111,12 +119,16 @@ class _ModelRunner:
         self,
         model: Model,
         items: list[Item],
+        has_an_end: bool,
         loss: Loss | None,
         optimizer_spec: OptimizerSpec,
         keep: Any,
     ) -> Comparison:
         with Replica(model, improvise=True) as replica:
-            batches = _first_epoch([replica.batch(*items.pop(0)) for _ in range(len(items))])
+            batches = [replica.batch(*items.pop(0)) for _ in range(len(items))]
+            self._batches_read = len(batches)
+            batches = _first_epoch(batches, has_an_end)
+            self._batches_used = len(batches)
             self._context = InitContext(replica, batches[0], loss, keep)
             require_objective(replica, batches[0], loss)
             spare = 0 if self._given else MAX_SAMPLES // batches[0].size
@@ -181,6 +193,8 @@ class _ModelRunner:
             yield f"Kept in every candidate: {count} parameters ({why})."
         if keeps_everything(context.params, context.kept):
             yield ALL_KEPT
+        if self._batches_used < self._batches_read:
+            yield f"The samples recur after {self._batches_used} batches, so only those were used."
         if self._task.may_be_by_heart:
             yield "No samples could be held out, so these are training losses."
         yield from self._race.notes()

@@ -10,12 +10,22 @@ from mxnet.ndarray.sparse import CSRNDArray
 
 from ..arrays import as_numpy
 
+# By the time that half of a batch recurs by chance, over a quarter of all rows have.
+_MAX_SHARE_OF_DUPLICATES = 0.1
+
 
 class SeenRows:
     """Tells a batch of new samples from one that the loop has had in an earlier epoch."""
 
     def __init__(self) -> None:
         self._checksums: set[tuple[int, ...]] = set()
+        self._rows = 0  # in the new batches
+        self._duplicates = 0  # among those
+
+    @property
+    def has_duplicates(self) -> bool:
+        """Whether rows recur well before whole batches do, as in a table of a few categories."""
+        return self._duplicates > _MAX_SHARE_OF_DUPLICATES * self._rows
 
     def is_new(self, inputs: list[Any]) -> bool:
         """Whether most of the batch's rows are seen for the first time. Then they are noted."""
@@ -23,7 +33,11 @@ class SeenRows:
         # Other inputs count if they are ids. A state or some noise would make every row look new.
         ids = [x for x in others if x.shape[:1] == first.shape[:1] and _holds_ids(x)]
         checksums = set(zip(*map(_checksums, [first, *ids])))
-        is_new = 2 * len(checksums - self._checksums) > len(checksums)
+        recurring = len(checksums & self._checksums)
+        is_new = 2 * recurring < len(checksums)
+        if is_new:
+            self._rows += len(checksums)
+            self._duplicates += recurring
         self._checksums |= checksums
         return is_new
 

@@ -148,6 +148,21 @@ def test_learning_by_heart_does_not_win():
     assert not result.learns and result.best.unseen_loss < 2.4
 
 
+def test_a_list_of_several_epochs_is_cut_after_the_first():
+    noise = gluon.data.ArrayDataset(X[:256], np.random.randint(10, size=256))
+    epochs = [pair for _ in range(40) for pair in gluon.data.DataLoader(noise, 32, shuffle=True)]
+    settings = {"loss": CE, "optimizer": "adam", "inits": TWO, "rates": [1e-4, 0.01]}
+    result = compare(dense(1, 10, width=256), epochs, steps=600, **settings)
+    assert not result.learns and "recur after 8 batches" in str(result)
+
+
+def test_rows_that_recur_by_chance_are_no_second_epoch():
+    work = WORKLOADS["MaskNet, adam"]  # 5,760 samples, of 576 possible pairs of ids
+    settings = {"optimizer": "adam", "inits": TWO, "rates": [0.01]}
+    result = compare(work.make(), work.epoch(), loss=work.loss, steps=1200, **settings)
+    assert result.learns and result.best.unseen_loss < 0.5
+
+
 def test_the_users_own_pair_takes_part_and_wins_a_tie():
     net = dense(1, 10)
     mxinit.initialize(net, mxinit.Xavier(), X, seed=0)
