@@ -24,7 +24,7 @@ class SeenRows:
 
     @property
     def has_duplicates(self) -> bool:
-        """Whether rows recur well before whole batches do, as in a table of a few categories."""
+        """Whether rows of ids recur well before whole batches do, as in a table of categories."""
         return self._duplicates > _MAX_SHARE_OF_DUPLICATES * self._rows
 
     def is_new(self, inputs: list[Any]) -> bool:
@@ -37,7 +37,8 @@ class SeenRows:
         is_new = 2 * recurring < len(checksums)
         if is_new:
             self._rows += len(checksums)
-            self._duplicates += recurring
+            if recurring and _holds_ids(first):  # real numbers do not coincide by chance
+                self._duplicates += recurring
         self._checksums |= checksums
         return is_new
 

@@ -35,7 +35,7 @@ class Rerun:
     def __init__(self) -> None:
         self.samples: list[Sample] = []
         self.wants_samples = True
-        self._new: list[Sample] = []  # those whose rows had not come before
+        self._new: list[Sample] = []  # those that are not from a second epoch
         self._seen = SeenRows()
         self._values = 0
         self._optimizer: Any = None
@@ -58,7 +58,7 @@ class Rerun:
         inputs, labels = sample.inputs_and_labels()
         sample = replace(sample, snapshot=None).on_the_host()
         self.samples.append(sample)
-        if self._seen.is_new(inputs):
+        if self._seen.is_new(inputs) or self._seen.has_duplicates:
             self._new.append(sample)
         self._values += sum(map(count_values, [*inputs, *labels]))
         repeats = len(self.samples) - len(self._new)

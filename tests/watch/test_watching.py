@@ -14,6 +14,8 @@ from mxnet import autograd, gluon
 from mxnet.gluon import nn
 from mxnet.gluon.contrib import estimator
 
+from benchmarks.outcomes import suggestion
+from benchmarks.workloads import WORKLOADS
 from tests.helpers import python
 
 RANDOM = np.random.RandomState(0)
@@ -548,3 +550,12 @@ def test_sparse_data_and_weights_get_a_tried_remedy():
     assert (
         kinds(watch)[0] in ("rate_too_low", "no_learning") and watch.diagnose().findings[0].remedy
     )
+
+
+def test_a_remedy_is_tried_on_all_batches_where_rows_recur_by_chance():
+    work = WORKLOADS["MaskNet, adam"]  # 5,760 samples, of 576 possible pairs of ids
+    with mxinit.watch() as run:
+        work.train(work.started(mxinit.Xavier()), 1e-5, 300)
+    remedy = run.diagnose().findings[0].remedy
+    init = suggestion("MaskNet, adam") if remedy["init"] else mxinit.Xavier()
+    assert work.train(work.started(init), 1e-5 * remedy["rate_factor"], 300)[0] < 0.35
