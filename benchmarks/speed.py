@@ -148,7 +148,7 @@ def loading():
         file = os.path.join(folder, "old.params")
         measure(f"net.initialize(); net(x); net.save_parameters({file!r})")
         lines = f"net.initialize(mxinit.Pretrained({file!r}))", f"net.load_parameters({file!r})"
-        ours, stock = np.median([list(map(measure, lines)) for _ in range(5)], axis=0)
+        ours, stock = np.median([list(map(measure, lines)) for _ in range(21)], axis=0)
     yield (
         "Pretrained on ResNet-50, time",
         f"{ours[0] / stock[0]:.2f}× load_parameters ({ms(ours[0])})",
@@ -205,21 +205,25 @@ def watching():
         yield f"watch, {steps:,} steps of {work}", f"{cost:.1%} of training time"
 
 
-def watched_minute(steps=22000, rounds=2):
-    """A run that learns well, of about a minute, with the verdict at its end."""
+def watched_minute():
+    """Runs of about a minute that learn well, with the verdict at their end."""
+    for name in ("CNN", "VGG", "pre-activation ResNet"):
+        run = partial(train, name, "Xavier", 0.001, seed=0)
+        run(10)  # reads the data
+        step_time = seconds(partial(run, 500)) / 500
+        plain = partial(run, round(60 / step_time))
 
-    def plain():
-        train("CNN", "Xavier", 0.002, steps, 0)
+        def watched(plain=plain):
+            with mxinit.watch() as watch:
+                plain()
+            assert not watch.diagnose().findings
 
-    def watched():
-        with mxinit.watch() as watch:
-            plain()
-        assert not watch.diagnose().findings
-
-    train("CNN", "Xavier", 0.002, 10, 0)  # reads the data
-    times = np.mean([[seconds(plain), seconds(watched)] for _ in range(rounds)], axis=0)
-    work = f"watch and its verdict, {times[0]:.0f} s of a CNN on Fashion-MNIST"
-    yield work, f"{times[1] / times[0] - 1:.1%} of training time"
+        costs = [seconds(watched) / seconds(plain) - 1 for _ in range(3)]
+        work = f"watch and its verdict, a minute of {name} at {step_time * 1000:.1f} ms a step"
+        yield (
+            work,
+            f"{np.median(costs):.1%} of training time ({min(costs):.1%} to {max(costs):.1%})",
+        )
 
 
 def fitting():
