@@ -17,8 +17,7 @@ from mxnet import gluon
 from mxnet.gluon import nn
 from mxnet.gluon.model_zoo import vision
 
-from benchmarks.steps import train
-from benchmarks.timing import medians, ms, seconds
+from benchmarks.timing import in_turns, medians, ms, seconds
 
 WEIGHT = mx.init.InitDesc("layer_weight")
 
@@ -205,25 +204,29 @@ def watching():
         yield f"watch, {steps:,} steps of {work}", f"{cost:.1%} of training time"
 
 
+MINUTE = """
+import os, signal, mxinit
+from benchmarks.steps import train
+train({name!r}, "Xavier", 0.001, 10, 0)
+os.kill(os.getpid(), signal.SIGSTOP)
+if {is_watched}:
+    with mxinit.watch() as watch:
+        watch.schedule.share_for_traces /= 2  # its clock also runs in the other program's turns
+        train({name!r}, "Xavier", 0.001, {steps}, 0)
+    assert not watch.diagnose().findings
+else:
+    train({name!r}, "Xavier", 0.001, {steps}, 0)
+os._exit(0)
+"""
+
+
 def watched_minute():
     """Runs of about a minute that learn well, with the verdict at their end."""
-    for name in ("CNN", "VGG", "pre-activation ResNet"):
-        run = partial(train, name, "Xavier", 0.001, seed=0)
-        run(10)  # reads the data
-        step_time = seconds(partial(run, 500)) / 500
-        plain = partial(run, round(60 / step_time))
-
-        def watched(plain=plain):
-            with mxinit.watch() as watch:
-                plain()
-            assert not watch.diagnose().findings
-
-        costs = [seconds(watched) / seconds(plain) - 1 for _ in range(3)]
-        work = f"watch and its verdict, a minute of {name} at {step_time * 1000:.1f} ms a step"
-        yield (
-            work,
-            f"{np.median(costs):.1%} of training time ({min(costs):.1%} to {max(costs):.1%})",
-        )
+    for name, steps in (("CNN", 65_000), ("VGG", 32_000), ("pre-activation ResNet", 13_000)):
+        programs = [MINUTE.format(name=name, steps=steps, is_watched=x) for x in (False, True)]
+        plain, watched = in_turns(programs)
+        work = f"watch and its verdict, {plain:.0f} s of {name} at {ms(plain / steps)} a step"
+        yield work, f"{watched / plain - 1:.1%} of training time"
 
 
 def fitting():
