@@ -10,6 +10,7 @@ from mxnet import gluon
 
 from ..errors import integer
 from ..model import GluonModel, Model, open_model
+from ..model.origins import Origin
 from ..recording.record import Recording
 from ..recording.trace import Trace
 from ..replica import Replica, open_ready
@@ -116,6 +117,7 @@ def _with_trials(inspection: Inspection, static: Diagnosis, task: Task) -> Diagn
     own = remedies.as_it_is
     outcome = Outcome(inspection.trace, list(static.findings), task.steps, list(static.skipped))
     outcome.gain = remedies.own_gain
+    outcome.is_trained = Origin.STEPPED in inspection.replica.model.origins().values()
     if not own.has_ended:
         baseline, loss = task.standing(own)
         outcome.summary = (

@@ -124,18 +124,21 @@ class Diagnosis(Table):
         ]
 
 
-def ranked(found: Iterable[Finding], trace: Trace) -> tuple[Finding, ...]:
-    """One finding of each kind, causes first, without those that another one explains."""
+def ranked(found: Iterable[Finding], trace: Trace, is_trained: bool = False) -> tuple[Finding, ...]:
+    """One finding of each kind, causes first, without those that another one explains.
+
+    If the net `is_trained`, its learning rate may be what has spoilt its weights.
+    """
     place = {layer.name: position for position, layer in enumerate(trace.layers)}
     by_kind: dict[str, Finding] = {}
     for finding in sorted(found, key=lambda f: (f.severity != ERROR, place.get(f.layer, 0))):
         by_kind.setdefault(finding.kind, finding)
     kept = [f for f in by_kind.values() if f.remedy or not _is_explained(f, by_kind, place)]
-    tier = _tiers(by_kind)
+    tier = _tiers(by_kind, is_trained)
     return tuple(sorted(kept, key=lambda f: (tier[f.kind], f.severity != ERROR)))
 
 
-def _tiers(by_kind: dict[str, Finding]) -> dict[str, float]:
+def _tiers(by_kind: dict[str, Finding], is_trained: bool) -> dict[str, float]:
     """The sort key of each kind: its level in `_TIERS`, or an earlier one if it is a cause here."""
     tier: dict[str, float] = {kind: level for level, kinds in enumerate(_TIERS) for kind in kinds}
     for kind, causes in _SYMPTOMS_OF.items():
@@ -146,7 +149,7 @@ def _tiers(by_kind: dict[str, Finding]) -> dict[str, float]:
         tier["non_finite"] = -1
     for kind in SUSPECTED_KINDS:
         # The first weights precede any update, and a trial has shown that they have to change.
-        if kind in by_kind and by_kind[kind].remedy and not by_kind[kind].step:
+        if kind in by_kind and by_kind[kind].remedy and not (is_trained or by_kind[kind].step):
             tier[kind] = min(tier[kind], tier["rate_too_high"] - 0.5)
     return tier
 

@@ -42,6 +42,7 @@ class Outcome:
     symptoms: list[Finding] = field(default_factory=list)
     has_blown_up: bool = False
     first_step: int | None = None
+    is_trained: bool = False  # before this run began
 
     @property
     def learns(self) -> bool:
@@ -77,7 +78,7 @@ def judge(outcome: Outcome, remedies: Remedies | None = None) -> Diagnosis:
         advice = _untried_advice(outcome, skipped)
     if faults:  # a check has named a cause
         advice = [f for f in advice if f.remedy or f.kind not in ("no_learning", "slow_learning")]
-    found = ranked([*advice, *faults], outcome.trace)
+    found = ranked([*advice, *faults], outcome.trace, outcome.is_trained)
     return Diagnosis(found, tuple(skipped), outcome.trace, outcome.summary)
 
 
