@@ -174,7 +174,9 @@ def convolutional(kind, inputs, width, groups):
     if kind == "depthwise":
         return chain(nn.Conv2D(width, 1), nn.Conv2D(width, 3, padding=1, groups=width))
     if kind == "transposed":
-        return nn.Conv2DTranspose(width, 3, padding=1, groups=groups, in_channels=inputs)
+        # From 8 channels on, MXNet 1.7's own MKLDNN kernel adds the bias wrongly.
+        settings = {"groups": groups, "use_bias": not mx.__version__.startswith("1.7")}
+        return nn.Conv2DTranspose(width, 3, padding=1, in_channels=inputs, **settings)
     if kind == "residual":
         branch = nn.Conv2D(2 * width, 1, groups=groups), nn.Activation("tanh"), nn.Conv2D(width, 1)
         return chain(nn.Conv2D(width, 1), chain(*branch, nn.BatchNorm(), kind=Residual))
