@@ -40,6 +40,7 @@ def test_a_seed_repeats_it_and_the_users_generators_stay():
         net = chain(nn.Dense(16, "relu"), nn.Dropout(0.5), nn.Dense(10))
         return compare(net, PAIRS, loss=CE, inits=TWO, steps=60, seed=seed).to_dict()
 
+    np.random.seed(0), mx.random.seed(0)
     expected = np.random.rand(), mx.nd.random.normal().asscalar()
     np.random.seed(0), mx.random.seed(0)
     first = run(1)

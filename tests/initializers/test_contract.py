@@ -97,6 +97,7 @@ def test_follows_the_seed_and_overwrites_everything(init, shape):
 
 @every
 def test_fills_a_row_sparse_parameter_like_a_dense_one(init, shape):
+    mx.random.seed(0)
     dense = filled(init, shape)
     mx.random.seed(0)
     param = gluon.Parameter("layer_weight", shape=shape, stype="row_sparse", init=init)
@@ -132,6 +133,7 @@ cases = pickle.load(open("cases.pickle", "rb"))
 pickle.dump([filled(mx.init.create(t), s) for t, s in cases], open("values.pickle", "wb"))
 """
     python("-c", code, cwd=tmp_path, OMP_NUM_THREADS="1")
+    mx.random.seed(0)
     for (init, shape), theirs in zip(
         CASES, pickle.loads((tmp_path / "values.pickle").read_bytes())
     ):

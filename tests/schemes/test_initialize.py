@@ -91,6 +91,7 @@ def test_a_seed_outlasts_deferred_shapes_and_unrelated_draws():
 
 
 def test_a_seed_draws_nothing_from_mxnet_and_equal_layers_differ():
+    mx.random.seed(0)
     expected = mx.nd.random.uniform().asscalar()
     mx.random.seed(0)
     net = sequence(*(nn.Dense(4, in_units=4) for _ in range(2)))
